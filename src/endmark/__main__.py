@@ -1,0 +1,3 @@
+from endmark.cli import main
+
+main()

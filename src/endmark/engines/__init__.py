@@ -1,0 +1,1 @@
+"""Engine profiles: from a header to the contract that an engine will really apply."""

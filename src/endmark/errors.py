@@ -1,0 +1,31 @@
+"""Errors for unusable input. A readable model with wrong metadata is a finding, never an error."""
+
+from endmark.text import printable
+
+
+class EndmarkError(Exception):
+    """The input or the call is unusable. The message is one printable line that names the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class ModelError(EndmarkError):
+    """The model cannot be found, fetched or read."""
+
+
+class SourceError(EndmarkError):
+    """A source model cannot be found, fetched or read, or belongs to another model."""
+
+
+class UsageError(EndmarkError):
+    """An argument is wrong, such as an unknown engine or an id outside the vocabulary."""
+
+
+class WriteError(EndmarkError):
+    """The result cannot be written. Nothing was lost."""
+
+
+def reason(error: OSError) -> str:
+    """The system's words for a failure, without Python's errno and path decoration."""
+    return (error.strerror or str(error)).lower()

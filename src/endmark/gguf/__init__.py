@@ -1,0 +1,1 @@
+"""GGUF headers: bytes in, bytes out, and the metadata that they hold."""

@@ -1,0 +1,47 @@
+"""Names of the GGUF keys that hold a token contract."""
+
+ARCHITECTURE = "general.architecture"
+NAME = "general.name"
+BASENAME = "general.basename"
+TAGS = "general.tags"
+BASE_MODEL_URL = "general.base_model.0.repo_url"
+SPLIT_NUMBER = "split.no"
+SPLIT_COUNT = "split.count"
+
+TOKENIZER_MODEL = "tokenizer.ggml.model"
+PRE_TOKENIZER = "tokenizer.ggml.pre"
+TOKENS = "tokenizer.ggml.tokens"
+TOKEN_TYPES = "tokenizer.ggml.token_type"
+SEGMENT_COUNT = "tokenizer.ggml.token_type_count"
+SUPPRESS = "tokenizer.ggml.suppress_tokens"
+CHAT_TEMPLATE = "tokenizer.chat_template"
+RERANK_PROMPT = "tokenizer.chat_template.rerank"
+
+BOS = "tokenizer.ggml.bos_token_id"
+EOS = "tokenizer.ggml.eos_token_id"
+EOT = "tokenizer.ggml.eot_token_id"
+EOM = "tokenizer.ggml.eom_token_id"
+UNK = "tokenizer.ggml.unknown_token_id"
+SEP = "tokenizer.ggml.seperator_token_id"  # The format spells it so.
+PAD = "tokenizer.ggml.padding_token_id"
+MASK = "tokenizer.ggml.mask_token_id"
+FIM_PRE = "tokenizer.ggml.fim_pre_token_id"
+FIM_SUF = "tokenizer.ggml.fim_suf_token_id"
+FIM_MID = "tokenizer.ggml.fim_mid_token_id"
+FIM_PAD = "tokenizer.ggml.fim_pad_token_id"
+FIM_REP = "tokenizer.ggml.fim_rep_token_id"
+FIM_SEP = "tokenizer.ggml.fim_sep_token_id"
+
+ADD_BOS = "tokenizer.ggml.add_bos_token"
+ADD_EOS = "tokenizer.ggml.add_eos_token"
+ADD_SEP = "tokenizer.ggml.add_sep_token"
+
+END_SLOTS = (EOS, EOT, EOM)
+STOP_SLOTS = (*END_SLOTS, FIM_PAD, FIM_REP, FIM_SEP)
+ID_SLOTS = (BOS, *STOP_SLOTS, UNK, SEP, PAD, MASK, FIM_PRE, FIM_SUF, FIM_MID)
+FLAGS = (ADD_BOS, ADD_EOS, ADD_SEP)
+# They say what the publisher meant, but llama.cpp reads neither.
+STOP_LISTS = ("tokenizer.ggml.eos_token_ids", "tokenizer.ggml.eog_token_ids")
+
+# The values of `<architecture>.pooling_type`, by number.
+POOLING_NAMES = ("none", "mean", "cls", "last", "rank")

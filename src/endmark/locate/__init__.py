@@ -1,0 +1,1 @@
+"""From a name that a user typed to the bytes that it stands for."""

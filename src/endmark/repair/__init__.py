@@ -1,0 +1,1 @@
+"""Plans header edits, and carries them out."""

@@ -1,0 +1,127 @@
+"""Facts about known model families that a header may have lost. Each row cites its origin."""
+
+import re
+from dataclasses import dataclass
+
+from endmark.contract import Kind
+from endmark.gguf import keys
+from endmark.gguf.metadata import Metadata
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    citation: str
+    architectures: tuple[str, ...]
+    name_parts: tuple[str, ...] = ()
+    """If given, one must be in the model's name, once all but letters and digits are dropped."""
+    control_tokens: tuple[str, ...] = ()
+    """If given, all must be CONTROL tokens."""
+    kind: Kind | None = None
+    prefix: tuple[str, ...] | None = None
+    suffix: tuple[str, ...] | None = None
+    pair: tuple[str, ...] | None = None
+    pooling: str | None = None
+    prompt: str | None = None
+    answers: tuple[str, str] | None = None
+    has_dense: bool = False
+
+
+_BERTS = ("bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2", "jina-bert-v3")
+ENCODER_ARCHITECTURES = (
+    *_BERTS,
+    *(
+        "modern-bert",
+        "neo-bert",
+        "eurobert",
+        "t5encoder",
+        "llama-embed",
+        "gemma-embedding",
+        "gemma-embedding2",
+    ),
+)
+ENCODER_DECODER_ARCHITECTURES = ("t5", "mt5", "umt5")
+
+DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
+FAMILIES = (
+    Family(
+        name="Qwen3-Embedding",
+        citation="tokenizer.json and 1_Pooling/config.json of Qwen/Qwen3-Embedding-0.6B",
+        architectures=("qwen3",),
+        name_parts=("qwen3embedding",),
+        kind="embedding",
+        suffix=("<|endoftext|>",),
+        pooling="last",
+    ),
+    Family(
+        name="Qwen3-Reranker",
+        citation="llama.cpp, conversion/qwen.py",
+        architectures=("qwen3", "qwen3vl"),
+        name_parts=("qwen3reranker", "qwen3vlreranker"),
+        kind="reranker",
+        pooling="rank",
+        prompt=(
+            "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+            'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+            f"<|im_start|>user\n<Instruct>: {DEFAULT_INSTRUCTION}\n"
+            "<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+            "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        ),
+        answers=("yes", "no"),
+    ),
+    Family(
+        name="EmbeddingGemma",
+        citation="llama.cpp issue 18677",
+        architectures=("gemma-embedding",),
+        name_parts=("embeddinggemma",),
+        pooling="mean",
+        has_dense=True,
+    ),
+    Family(
+        name="Gemma 4",
+        citation="llama.cpp pull request 21500",
+        architectures=("gemma4",),
+        prefix=("<bos>",),
+    ),
+    Family(
+        name="BERT",
+        citation="BertProcessing in tokenizers",
+        architectures=(*_BERTS, "modern-bert"),
+        control_tokens=("[CLS]", "[SEP]"),
+        prefix=("[CLS]",),
+        suffix=("[SEP]",),
+        pair=("[CLS]", "A", "[SEP]", "B", "[SEP]"),
+    ),
+    Family(
+        name="RoBERTa and XLM-R",
+        citation="RobertaProcessing in tokenizers; llama.cpp issue 14280 and pull request 9510",
+        architectures=_BERTS,
+        control_tokens=("<s>", "</s>"),
+        prefix=("<s>",),
+        suffix=("</s>",),
+        pair=("<s>", "A", "</s>", "</s>", "B", "</s>"),
+    ),
+)
+
+_RETRIEVER_WORDS = re.compile(r"embed(?!ded)|rerank|retriev|\b(?:gte|e5|bge)\b|sentence.(?:transformers|similarity)")
+
+
+def find_family(metadata: Metadata) -> Family | None:
+    """The one row that fits. A vocabulary that fits two, with both styles of markers, gets neither."""
+    names = [re.sub(r"[^a-z0-9]", "", metadata.text(key).lower()) for key in (keys.NAME, keys.BASENAME)]
+    vocabulary = metadata.vocabulary
+    fitting = [
+        family
+        for family in FAMILIES
+        if metadata.architecture in family.architectures
+        and (not family.name_parts or any(part in name for part in family.name_parts for name in names))
+        and sum(map(vocabulary.is_control, vocabulary.find_all(family.control_tokens))) == len(family.control_tokens)
+    ]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def is_named_like_a_retriever(metadata: Metadata) -> bool:
+    """A hint that an apparent generator is an embedder or reranker. It can only hold a repair back."""
+    words = [metadata.text(keys.NAME), metadata.text(keys.BASENAME), *metadata.texts(keys.TAGS)]
+    return bool(_RETRIEVER_WORDS.search(" ".join(words).lower().replace("_", " ")))

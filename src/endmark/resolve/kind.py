@@ -1,0 +1,50 @@
+"""What a model is for, and how its vectors are pooled."""
+
+from endmark.contract import GENERATORS, Evidence, Kind
+from endmark.gguf import keys
+from endmark.gguf.metadata import Metadata
+from endmark.resolve.facts import Facts
+from endmark.resolve.families import ENCODER_ARCHITECTURES
+from endmark.text import excerpt
+
+
+def has_classifier_head(metadata: Metadata) -> bool:
+    return "cls.output.weight" in metadata.tensors or "cls.weight" in metadata.tensors
+
+
+def resolve_kind(facts: Facts) -> tuple[Kind, Evidence]:
+    metadata, matched = facts.stated, facts.source
+    pooling_key, pooling = metadata.pooling_key, metadata.pooling
+    if not (pooling and facts.is_overridden(pooling_key)):
+        if matched and matched.named and matched.source.declared:
+            return matched.source.declared
+        if facts.family and facts.family.kind:
+            return facts.family.kind, facts.family_evidence("is recognised by its name")
+    if pooling:
+        return "reranker" if pooling == "rank" else "embedding", facts.key_evidence(pooling_key, f"is {pooling}")
+    if keys.RERANK_PROMPT in metadata.values and has_classifier_head(metadata):
+        return "reranker", facts.key_evidence(keys.RERANK_PROMPT, "is present, with a classifier head")
+    if metadata.architecture in ENCODER_ARCHITECTURES:
+        head = has_classifier_head(metadata)
+        said = f"is {excerpt(metadata.architecture)}, an encoder{' with a classifier head' if head else ''}"
+        return "reranker" if head else "embedding", facts.key_evidence(keys.ARCHITECTURE, said)
+    if metadata.chat_templates:
+        return "chat", Evidence("source" if facts.predicted else "GGUF", keys.CHAT_TEMPLATE, "is present")
+    if matched and matched.named and matched.source.templates:
+        return "chat", Evidence("source", "chat_template", "is present")
+    return "base", Evidence("GGUF", keys.CHAT_TEMPLATE, "is absent, and nothing marks an embedder")
+
+
+def resolve_pooling(facts: Facts, kind: Kind) -> tuple[str | None, list[Evidence]]:
+    metadata = facts.stated
+    if kind in GENERATORS:
+        return None, []
+    if not facts.is_overridden(metadata.pooling_key):
+        if kind == "reranker":
+            return "rank", [Evidence("engine default", "a reranker", "is scored by its head")]
+        if facts.source and (stated := facts.source.source.pooling):
+            return stated.name, [Evidence(stated.file, "pooling_mode", f"is {stated.name}")]
+        if facts.family and facts.family.pooling:
+            return facts.family.pooling, [facts.family_evidence(f"pools by {facts.family.pooling}")]
+    pooling = metadata.pooling if facts.is_overridden(metadata.pooling_key) or metadata.pooling != "rank" else None
+    return pooling, [facts.key_evidence(metadata.pooling_key, f"is {pooling or 'none'}")]

@@ -1,0 +1,95 @@
+"""The ids on which generation must end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from endmark.contract import Evidence
+from endmark.gguf import keys
+from endmark.resolve.facts import Facts
+from endmark.resolve.turns import Turns, find_turns
+
+_MAX_LISTED_IDS = 256
+
+
+@dataclass(frozen=True)
+class Stops:
+    reasons: dict[int, list[Evidence]] = field(default_factory=dict)
+    """Each id that must stop, with all that says so."""
+    eos: int | None = None
+    turns: Turns = field(default_factory=Turns)
+
+
+def resolve_stops(facts: Facts, is_chat: bool, prefix: tuple[int, ...]) -> Stops:
+    vocabulary = facts.metadata.vocabulary
+    statements = [*_from_keys(facts), *_from_source(facts)]
+    eos = next((token for token, evidence in statements if evidence.key in (keys.EOS, "eos_token")), None)
+    if eos is None and (default := _default_eos(facts)) is not None:
+        eos = default
+        statements.append((eos, Evidence("engine default", keys.EOS, f"is {vocabulary.describe(eos)}")))
+
+    turns = Turns()
+    if is_chat and facts.rendering:
+        bos = facts.loaded.ids.get(keys.BOS) if facts.loaded else None
+        bos = next(iter(prefix), None) if bos is None else bos
+        turns = find_turns(facts.rendering.outputs, vocabulary, bos, eos, {token for token, _ in statements})
+    for closer, what in (turns.answer, "each answer"), (turns.call, "a tool call"):
+        if closer:
+            said = f"ends {what} with {vocabulary.describe(closer.token)}"
+            statements.append((closer.token, Evidence("chat template", "its output", said)))
+
+    reasons: dict[int, list[Evidence]] = {}
+    for token, evidence in statements:
+        if token not in turns.mid_turn or evidence.file == "--set":
+            reasons.setdefault(token, []).append(evidence)
+    if eos not in reasons:
+        eos = turns.answer.token if turns.answer else next(iter(reasons), None)
+    return Stops(reasons, eos, turns)
+
+
+def _from_keys(facts: Facts) -> Iterator[tuple[int, Evidence]]:
+    metadata = facts.stated
+    for key in (*keys.END_SLOTS, *keys.STOP_LISTS, *filter(facts.is_overridden, keys.STOP_SLOTS[3:])):
+        for token in metadata.integers(key)[:_MAX_LISTED_IDS]:
+            if token in metadata.vocabulary and (facts.is_overridden(key) or _can_end(facts, token, key)):
+                verb = "lists" if key in keys.STOP_LISTS else "is"
+                yield token, facts.key_evidence(key, f"{verb} {metadata.vocabulary.describe(token)}")
+
+
+def _can_end(facts: Facts, token: int, key: str) -> bool:
+    vocabulary, matched = facts.metadata.vocabulary, facts.source
+    if not vocabulary.is_plain_text(token):
+        return True
+    if matched and matched.source.tokens.added.get(token) and matched.by_id(token) == token:
+        return True
+    # RWKV World ends a turn with a blank line, and the converter puts that token in the EOT slot.
+    is_blank_line = vocabulary.text(token) in ("\n\n", "\\n\\n")
+    return key == keys.EOT and is_blank_line and facts.metadata.text(keys.TOKENIZER_MODEL) == "rwkv"
+
+
+def _from_source(facts: Facts) -> Iterator[tuple[int, Evidence]]:
+    matched, vocabulary = facts.source, facts.metadata.vocabulary
+    if matched is None:
+        return
+    source = matched.source
+    token = matched.by_text(text := source.tokens.text_of("eos"))
+    if token is not None and (
+        not vocabulary.is_plain_text(token) or matched.is_special(source.tokens.ids.get(text or "", token))
+    ):
+        yield (
+            token,
+            Evidence(source.tokens.named["eos"].file, "eos_token", f"is {vocabulary.describe(token)}"),
+        )
+    for source_id in source.end_ids[:_MAX_LISTED_IDS]:
+        if matched.is_special(source_id) and (token := matched.by_id(source_id)) is not None:
+            yield token, Evidence(source.end_ids_file, "eos_token_id", f"lists {vocabulary.describe(token)}")
+
+
+def _default_eos(facts: Facts) -> int | None:
+    """The engine's default counts where it is a real end token, as `</s>` is in SentencePiece."""
+    loaded = facts.loaded
+    if loaded is None or (token := loaded.tokenizer.ids.get(keys.EOS)) not in facts.metadata.vocabulary:
+        return None
+    assert token is not None
+    if loaded.tokenizer.is_bpe:
+        return token if token in loaded.by_name else None
+    return None if facts.metadata.vocabulary.is_plain_text(token) else token

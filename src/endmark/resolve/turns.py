@@ -1,0 +1,181 @@
+"""Finds how a chat template ends a turn, from its output alone. docs/contract.md gives the method."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+
+from endmark.resolve.pieces import Piece, Splitter, text_between
+from endmark.template.probes import (
+    ANSWER,
+    ARGUMENT,
+    BOS,
+    EOS,
+    FOLLOW_UP,
+    NEXT_ARGUMENT,
+    QUESTION,
+    RESULT,
+    THOUGHT,
+)
+from endmark.vocabulary import Vocabulary
+
+# Tags that a parser must see in the reply, which they would not be in as CONTROL tokens.
+_PARSED_TAG = re.compile(r"think|thought|reason|tool|function|answer|response", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Closer:
+    token: int
+    enough: frozenset[int]
+    """The tokens that always come at this end, `token` among them. Stopping on one is enough."""
+    opens_next: bool = False
+    """Whether it is the next role's opener, as in a template without closers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turns:
+    answer: Closer | None = None
+    call: Closer | None = None
+    """Set only where a tool call ends differently from an answer."""
+    mid_turn: frozenset[int] = frozenset()
+    """Tokens between reasoning and answer, on which generation must go on."""
+    delimiters: tuple[int, ...] = ()
+    opening: tuple[int, ...] = ()
+    """The tokens with which every prompt starts."""
+    uses_bos: bool = False
+    uses_eos: bool = False
+    """Whether the output depends on the `eos_token` variable."""
+    ending_text: str = ""
+    """What follows an answer, for a template that ends it with no token."""
+
+
+def find_turns(
+    outputs: Mapping[str, str],
+    vocabulary: Vocabulary,
+    bos: int | None,
+    eos: int | None,
+    declared: Collection[int],
+) -> Turns:
+    """`declared` holds the ids that keys and source files call ends; they decide between equal candidates."""
+    return _Analysis(outputs, vocabulary, bos, eos, declared).turns()
+
+
+def _tokens(pieces: Iterable[Piece]) -> list[int]:
+    return [piece.token for piece in pieces if piece.token is not None]
+
+
+def _common_start(first: list[Piece], second: list[Piece]) -> list[Piece]:
+    return [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
+
+
+class _Analysis:
+    def __init__(
+        self,
+        outputs: Mapping[str, str],
+        vocabulary: Vocabulary,
+        bos: int | None,
+        eos: int | None,
+        declared: Collection[int],
+    ) -> None:
+        self._outputs = outputs
+        self._vocabulary = vocabulary
+        self._eos = eos
+        self._declared = declared
+        self._splitter = Splitter(vocabulary, bos, eos)
+        start = (outputs.get("dialogue") or outputs.get("answer", "")).partition(QUESTION)[0]
+        self._opening = list(takewhile(lambda piece: piece.is_marker, self._splitter.split(start)))
+        self._after_last = self._between("answer", ANSWER)
+        self._after_earlier = self._between("dialogue", ANSWER, FOLLOW_UP)
+        self._before_answer = self._between("dialogue", QUESTION, ANSWER)
+        self._mid_turn = frozenset(_tokens(self._between("reasoning", THOUGHT, ANSWER)))
+
+    def turns(self) -> Turns:
+        answer = self._answer_closer()
+        call = self._call_closer(answer)
+        closers = {closer.token for closer in (answer, call) if closer}
+        ending = text_between(self._outputs.get("dialogue", ""), ANSWER, FOLLOW_UP)
+        return Turns(
+            answer=answer,
+            call=call,
+            mid_turn=self._mid_turn - closers,
+            delimiters=tuple(sorted(closers | self._role_delimiters())),
+            opening=tuple(_tokens(takewhile(lambda piece: piece.token is not None, self._opening))),
+            uses_bos=any(BOS in output for output in self._outputs.values()),
+            uses_eos=any(EOS in output for output in self._outputs.values()),
+            ending_text="" if answer else ending,
+        )
+
+    def _between(self, probe: str, after: str, before: str | None = None) -> list[Piece]:
+        return self._splitter.between(self._outputs.get(probe, ""), after, before)
+
+    def _answer_closer(self) -> Closer | None:
+        last, earlier = self._after_last, self._after_earlier
+        always = _common_start(last, earlier) if "dialogue" in self._outputs else last
+        if any(piece.is_marker for piece in always):
+            return self._closer_among(always)
+        # Some templates end the final answer with a token of its own. Others always start a new one.
+        first = next(iter(last[len(always) :]), None)
+        if first and first.token is not None and first not in self._before_answer:
+            return self._closer_among([first])
+        return self._first_of(earlier)
+
+    def _closer_among(self, run: list[Piece]) -> Closer | None:
+        """The closer in a run of pieces that follows a turn: the outermost, as inner ones close content."""
+        markers = [piece for piece in run if piece.is_marker]
+        markers[1:] = takewhile(lambda piece: piece not in self._opening or piece.text == EOS, markers[1:])
+        candidates = [piece for piece in markers if piece.token is not None and piece.token not in self._mid_turn]
+        if not candidates:
+            # Where the EOS itself parts reasoning from answer, each is a generation of its own.
+            ends_on_eos = self._eos is not None and self._eos in _tokens(markers)
+            candidates = [piece for piece in markers if ends_on_eos and piece.token == self._eos]
+        tokens = _tokens(candidates)
+        if not tokens:
+            return None
+        known = [token for token in tokens if token in self._declared]
+        if len(candidates) > 1 and candidates[-1].text == EOS and candidates[-2] in self._before_answer[:1]:
+            known = [tokens[-2]]  # Every role's turn ends on it; the EOS only follows.
+        controls = [token for token in tokens if self._vocabulary.is_control(token)]
+        if not known and not controls and markers[-1].token is None:
+            return None  # The real closer has no token, and what is left only closes content.
+        return Closer((known or controls or tokens)[-1], frozenset(tokens), markers[0] in self._opening)
+
+    def _first_of(self, gap: list[Piece]) -> Closer | None:
+        """The closer where the template writes nothing until the next message."""
+        if not gap or gap[0].token is None or gap[0].token in self._mid_turn:
+            return None
+        tokens = _tokens(takewhile(lambda piece: piece.token is not None, gap))
+        opens_next = len(gap) == 1 or gap[0] in self._opening
+        enough = tokens[:1] if opens_next else tokens[:-1] or tokens
+        token = next((token for token in enough if token in self._declared), tokens[0])
+        return Closer(token, frozenset(enough), opens_next)
+
+    def _call_closer(self, answer: Closer | None) -> Closer | None:
+        last, earlier = self._between("call", ARGUMENT), self._between("result", ARGUMENT, RESULT)
+        if answer and not answer.enough.isdisjoint(_tokens(last + earlier)):
+            return None
+        always = _common_start(last, earlier)
+        if answer and answer.opens_next and (opener := self._first_of(earlier[len(always) :][:1])):
+            return opener if self._can_end_a_call(opener.token) else None
+        between_calls = self._between("calls", ARGUMENT, NEXT_ARGUMENT)
+        ending = [piece for piece in always if piece.is_marker][-1:]
+        if not always or always[-1:] != ending or ending[0] in between_calls or ending[0] in self._opening:
+            return None
+        closer = self._closer_among(ending)
+        return closer if closer and self._can_end_a_call(closer.token) else None
+
+    def _can_end_a_call(self, token: int) -> bool:
+        """A tag such as `</tool_call>` belongs to the call's own syntax, which the parser needs whole."""
+        text = self._vocabulary.text(token)
+        is_tag = text.startswith(("</", "[/")) or self._vocabulary.find(f"</{text[1:]}") is not None
+        return token in self._declared or not is_tag
+
+    def _role_delimiters(self) -> set[int]:
+        pieces = [
+            *self._opening,
+            *self._before_answer,
+            *self._after_earlier,
+            *self._between("prompt", QUESTION),
+        ]
+        parsed = (piece for piece in pieces if _PARSED_TAG.search(piece.text))
+        inside_turn = self._mid_turn - set(_tokens(self._after_earlier))
+        return set(_tokens(pieces)) - set(_tokens(parsed)) - inside_turn

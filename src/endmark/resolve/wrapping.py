@@ -1,0 +1,109 @@
+"""The tokens around one input and around a pair: the source, then a known family, then the keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from endmark.contract import Contract, Evidence, Kind, Pair
+from endmark.engines.llama_cpp import applied_contract
+from endmark.gguf import keys
+from endmark.resolve.facts import Facts
+from endmark.resolve.families import ENCODER_DECODER_ARCHITECTURES
+from endmark.source.wrapping import SourceToken
+from endmark.vocabulary import Vocabulary
+
+End = Literal["prefix", "suffix"]
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    tokens: tuple[int, ...]
+    evidence: list[Evidence] = field(default_factory=list)
+    known: bool = True
+    """False where the value only repeats the file's own keys, and so cannot convict them."""
+
+
+def describe_pair(pair: Pair | None, vocabulary: Vocabulary) -> str:
+    return " ".join(item if isinstance(item, str) else vocabulary.describe(item) for item in pair or ()) or "none"
+
+
+def resolve_end(facts: Facts, kind: Kind, end: End) -> Wrapped:
+    metadata = facts.stated
+    always = facts.loaded is not None and facts.loaded.tokenizer.wraps == "always"
+    flag, slot = (keys.ADD_BOS, keys.BOS) if end == "prefix" else (keys.ADD_EOS, keys.SEP if always else keys.EOS)
+    tokens: tuple[int, ...] = getattr(_by_keys(facts), end)
+    said = f"gives {metadata.vocabulary.describe_all(tokens)}"
+    by_keys = Wrapped(tokens, [facts.key_evidence(slot if always else flag, said)], known=False)
+
+    known = _known_end(facts, kind, end)
+    if facts.is_overridden(flag) and not always:
+        if metadata.flag(flag) and known and known.tokens and not facts.is_overridden(slot):
+            return known
+        return Wrapped(tokens, by_keys.evidence)
+    if facts.is_overridden(slot) and (known or by_keys).tokens and (token := metadata.token(slot)) is not None:
+        return Wrapped((token,), [facts.key_evidence(slot, f"is {metadata.vocabulary.describe(token)}")])
+    if known:
+        return known
+    # A default id that lands on a comma is no part of what the model needs.
+    special = tuple(token for token in tokens if not metadata.vocabulary.is_plain_text(token))
+    return Wrapped(special, by_keys.evidence, known=False)
+
+
+def _known_end(facts: Facts, kind: Kind, end: End) -> Wrapped | None:
+    vocabulary, family = facts.metadata.vocabulary, facts.family
+    if end == "suffix" and kind == "chat" and facts.metadata.architecture not in ENCODER_DECODER_ARCHITECTURES:
+        return Wrapped((), [Evidence("chat template", "a chat prompt", "ends where the answer starts")])
+    verb = "prepends" if end == "prefix" else "appends"
+    # Gemma 4's tokenizer leaves BOS to the chat template, but the model needs it on every input.
+    source_is_silent = end == "prefix" and family is not None and family.name == "Gemma 4"
+    if facts.source and not source_is_silent:
+        wrapping = facts.source.source.wrapping
+        stated: Sequence[SourceToken] | None = getattr(wrapping, end)
+        tokens = [token for item in stated or () if (token := facts.source.token(item)) is not None]
+        if stated is not None and len(tokens) == len(stated):
+            said = f"{verb} {vocabulary.describe_all(tokens)}"
+            return Wrapped(tuple(tokens), [Evidence(wrapping.file, wrapping.key, said)])
+    texts = getattr(family, end, None)
+    if texts is not None and len(tokens := vocabulary.find_all(texts)) == len(texts):
+        return Wrapped(tuple(tokens), [facts.family_evidence(f"{verb} {vocabulary.describe_all(tokens)}")])
+    return None
+
+
+def resolve_pair(facts: Facts, kind: Kind) -> tuple[Pair | None, list[Evidence]]:
+    vocabulary = facts.metadata.vocabulary
+    if not facts.is_overridden(keys.ADD_SEP):
+        if facts.source and (stated := (wrapping := facts.source.source.wrapping).pair):
+            items = [item if isinstance(item, str) else facts.source.token(item) for item in stated]
+            if len(pair := tuple(item for item in items if item is not None)) == len(items):
+                return pair, [Evidence(wrapping.file, wrapping.key, f"pairs as {describe_pair(pair, vocabulary)}")]
+        if facts.family and facts.family.pair:
+            items = [
+                "A" if text == "A" else "B" if text == "B" else vocabulary.find(text) for text in facts.family.pair
+            ]
+            pair = tuple(item for item in items if item is not None)
+            return pair, [facts.family_evidence(f"pairs as {describe_pair(pair, vocabulary)}")]
+    if kind != "reranker":
+        return None, []
+    by_keys = _by_keys(facts).pair
+    return by_keys, [facts.key_evidence(keys.ADD_SEP, f"gives {describe_pair(by_keys, vocabulary)}")]
+
+
+def resolve_prompt(facts: Facts, kind: Kind) -> tuple[str | None, tuple[int, int] | None, list[Evidence]]:
+    """A yes/no reranker's prompt and answer ids. A file's own prompt may carry its own instruction."""
+    metadata, family = facts.stated, facts.family
+    if kind != "reranker":
+        return None, None, []
+    labels = metadata.texts(f"{metadata.architecture}.classifier.output_labels")
+    words = family.answers if family and family.answers else labels if len(labels) == 2 else ("yes", "no")
+    found = metadata.vocabulary.find_all(words)
+    answers = (found[0], found[1]) if len(found) == 2 else None
+    prompt = metadata.text(keys.RERANK_PROMPT)
+    if "{query}" in prompt and "{document}" in prompt:
+        return prompt, answers, [facts.key_evidence(keys.RERANK_PROMPT, "holds the prompt")]
+    if family and family.prompt:
+        return family.prompt, answers, [facts.family_evidence("is asked with a fixed prompt")]
+    return None, None, []
+
+
+def _by_keys(facts: Facts) -> Contract:
+    return applied_contract(facts.stated, facts.loaded) if facts.loaded else Contract()

@@ -1,0 +1,75 @@
+"""What a rule is given, and what it gives back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from endmark.contract import GENERATORS, Contract, Kind
+from endmark.engines.profiles import View, view
+from endmark.findings import Severity
+from endmark.gguf.metadata import Edit, Metadata
+from endmark.resolve.facts import Facts
+from endmark.resolve.resolution import Resolution
+from endmark.resolve.turns import Turns
+from endmark.source.reader import Source
+from endmark.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """What one rule found in one engine. Equal faults of several engines become one finding."""
+
+    rule: str
+    summary: str
+    """What the user will see happen. The engines' names are added after it."""
+    evidence: str
+    edits: tuple[Edit, ...] = ()
+    cure: str = ""
+    """What helps where there are no edits."""
+    severity: Severity = "error"
+    """In a chosen engine. In any other it is at most a warning."""
+    only_if_chosen: bool = False
+    """A limit that the engine has for every model."""
+    topic: object = None
+    """Keeps apart the faults of one rule that are about different things."""
+
+
+@dataclass(frozen=True)
+class Case:
+    facts: Facts
+    resolution: Resolution
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.facts.metadata
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.facts.metadata.vocabulary
+
+    @property
+    def contract(self) -> Contract:
+        return self.resolution.contract
+
+    @property
+    def kind(self) -> Kind:
+        return self.resolution.kind
+
+    @property
+    def generates(self) -> bool:
+        return self.kind in GENERATORS
+
+    @property
+    def turns(self) -> Turns:
+        return self.resolution.stops.turns
+
+    @property
+    def source(self) -> Source | None:
+        return self.facts.source.source if self.facts.source else None
+
+    def view(self, engine: str, edits: Iterable[Edit] = ()) -> View:
+        """How `engine` reads the file, after `edits` if any are given."""
+        facts = self.facts
+        return view(engine, facts.metadata.edited(edits), facts.source, self.kind, facts.predicted)
+
+    def because(self, field: str) -> str:
+        return "; ".join(map(str, self.resolution.evidence[field]))

@@ -1,0 +1,61 @@
+"""The chat template's markers, and the template itself."""
+
+from collections.abc import Iterator
+
+from endmark.engines.profiles import View
+from endmark.findings import Skipped
+from endmark.gguf.edits import make_control
+from endmark.rules import cures
+from endmark.rules.case import Case, Fault
+from endmark.template.probes import EOS
+from endmark.text import excerpt
+from endmark.vocabulary import MARKER, TokenType
+
+
+def check(case: Case, view: View) -> Iterator[Fault]:
+    if not view.loaded or case.kind != "chat":
+        return
+    vocabulary, by_name = case.vocabulary, view.loaded.by_name
+    normal = [token for token in case.turns.delimiters if vocabulary.type(token) == TokenType.NORMAL]
+    if split := [token for token in normal if token not in by_name]:
+        yield Fault(
+            rule="marker-type",
+            summary="turn markers will be split into pieces, and the model will not know them",
+            evidence=f"the chat template writes {vocabulary.describe_all(split)}, typed NORMAL and not CONTROL",
+            edits=(make_control(case.metadata, normal),),
+        )
+    closer = case.turns.answer
+    if closer and closer.token not in by_name and vocabulary.type(closer.token) == TokenType.USER_DEFINED:
+        yield Fault(
+            rule="marker-type",
+            summary="the end marker's text may show at the end of replies",
+            evidence=f"{vocabulary.describe(closer.token)} ends each answer but is USER_DEFINED, not CONTROL",
+            cure="a parser may need to see it, so it keeps its type; add its text to the request's stop strings",
+            severity="warning",
+            topic=closer.token,
+        )
+
+
+def check_template(case: Case) -> Iterator[Fault | Skipped]:
+    rendering = case.facts.rendering
+    if case.kind != "chat" or rendering is None:
+        return
+    if rendering.failure:
+        yield Skipped("chat-template", f"the template's end of a turn is not known, as {rendering.failure}")
+    if rendering.broken:
+        yield Fault(
+            rule="template-broken",
+            summary="chat requests may fail or hang",
+            evidence=f"the chat template is broken: {rendering.failure}",
+            cure="take the template from the source model; " + cures.CONVERT_AGAIN,
+            severity="warning",
+        )
+    marker = MARKER.match(case.turns.ending_text.strip())
+    if marker and marker[0] != EOS and case.vocabulary.find(marker[0]) is None:
+        yield Fault(
+            rule="marker-absent",
+            summary="answers may not stop",
+            evidence=f"the chat template ends each answer with {excerpt(marker[0])}, which is no token",
+            cure="if the model writes it out in pieces, send it as a stop string; if not, the template is wrong",
+            severity="warning",
+        )

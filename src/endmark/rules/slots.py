@@ -1,0 +1,61 @@
+"""Chooses the key that should hold a token, and the token that a broken key should hold."""
+
+from collections.abc import Iterable, Sequence
+
+from endmark.engines.builds import NEWEST
+from endmark.gguf import keys
+from endmark.gguf.edits import set_token
+from endmark.gguf.metadata import Edit
+from endmark.rules.case import Case
+
+_BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
+_SEP_NAMES = ("[SEP]", "</s>")
+
+
+def add_stops(case: Case, tokens: Iterable[int], after: Sequence[Edit] = ()) -> tuple[Edit, ...] | None:
+    """Edits that put each token in a stop slot and lose no other stop, or None if there is no room."""
+    metadata, vocabulary = case.metadata.edited(after), case.vocabulary
+    held = {key: metadata.token(key) for key in keys.STOP_SLOTS}
+
+    def has_named_token(slot: str) -> bool:
+        return bool(vocabulary.find_all(NEWEST.slot_names[slot]))
+
+    def is_spare(slot: str) -> bool:
+        earlier = [held[key] for key in keys.STOP_SLOTS[: keys.STOP_SLOTS.index(slot)]]
+        return held[slot] is None or held[slot] in earlier
+
+    spare = sorted(filter(is_spare, (keys.EOT, keys.EOM)), key=lambda slot: held[slot] is not None)
+    # A FIM key switches off the search for its name, and llama-server writes two of them into infill prompts.
+    can_infill = has_named_token(keys.FIM_PRE) or keys.FIM_PRE in metadata.values
+    fim_slots = (keys.FIM_PAD,) if can_infill else (keys.FIM_PAD, keys.FIM_SEP, keys.FIM_REP)
+    spare += [slot for slot in fim_slots if held[slot] is None and not has_named_token(slot)]
+    spare = [slot for slot in spare if not case.facts.is_overridden(slot)]
+    homeless = [token for token in tokens if token not in held.values()]
+    if len(homeless) > len(spare):
+        return None
+    return tuple(set_token(metadata, slot, token) for slot, token in zip(spare, homeless, strict=False))
+
+
+def candidates(case: Case, key: str) -> list[int]:
+    """The tokens that could be meant by `key`. Only a list of one is certain enough for a repair."""
+    contract, matched, vocabulary = case.contract, case.facts.source, case.vocabulary
+    role = {keys.BOS: "bos", keys.EOS: "eos", keys.SEP: "sep", keys.UNK: "unk", keys.PAD: "pad"}.get(key)
+    needed = {
+        keys.BOS: contract.prefix,
+        keys.EOS: contract.suffix if contract.eos is None else (contract.eos,),
+        keys.SEP: () if case.generates else contract.suffix,
+    }.get(key, ())
+    if len(needed) == 1:
+        return list(needed)
+    if role and matched and (token := matched.by_text(matched.source.tokens.text_of(role))) is not None:
+        return [token]
+    names = {keys.BOS: _BOS_NAMES, keys.EOS: sorted(NEWEST.stop_names), keys.SEP: _SEP_NAMES}.get(key, ())
+    if key == keys.SEP and case.generates:
+        return []
+    return [token for token in vocabulary.find_all(names) if vocabulary.is_control(token)]
+
+
+def refill(case: Case, key: str) -> tuple[Edit, ...]:
+    """The edit that gives `key` its token, where there is no doubt which."""
+    found = candidates(case, key)
+    return (set_token(case.metadata, key, found[0]),) if len(found) == 1 else ()

@@ -1,0 +1,117 @@
+"""Where a source's files come from, and JSON that names its file and field when it is wrong."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Protocol, TypeVar
+
+from endmark.errors import SourceError, reason
+from endmark.text import excerpt
+
+MAX_FILE_BYTES = 256 << 20
+
+_T = TypeVar("_T")
+_TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "a number"}
+
+
+class Files(Protocol):
+    """A folder or a hub repository. File names are relative and use `/`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def path(self, file: str) -> Path | None:
+        """A local copy of `file`, or None if there is no such file."""
+
+    def children(self, folder: str) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.root)
+
+    def path(self, file: str) -> Path | None:
+        path = self.root / file
+        return path if path.is_file() else None
+
+    def children(self, folder: str) -> list[str]:
+        return sorted(f"{folder}/{path.name}" for path in (self.root / folder).glob("*"))
+
+
+@dataclass(frozen=True)
+class Node:
+    """A place in a JSON file. An absent field and null both have the value None."""
+
+    value: Any
+    file: str
+    place: str = ""
+    source: str = ""
+
+    def __getitem__(self, key: str) -> "Node":
+        return self._child(self.get(dict, {}).get(key), f".{key}")
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.get(dict, {})
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def items(self) -> list["Node"]:
+        return [self._child(item, f"[{index}]") for index, item in enumerate(self.get(list, []))]
+
+    def one_or_more(self) -> list["Node"]:
+        return self.items() if self.value is None or isinstance(self.value, list) else [self]
+
+    def get(self, kind: type[_T], default: _T) -> _T:
+        return default if self.value is None else self.require(kind)
+
+    def require(self, kind: type[_T]) -> _T:
+        if kind is int and isinstance(self.value, float) and self.value.is_integer():
+            return kind(self.value)  # type: ignore[call-arg]
+        if type(self.value) is not kind:
+            raise self.wrong(_TYPE_NAMES[kind])
+        return self.value
+
+    def relative_path(self) -> str:
+        """A folder that the file names, as a prefix for file names. It may not leave the source."""
+        path = PureWindowsPath(self.get(str, ""))
+        if path.anchor or ".." in path.parts or "\0" in str(path):
+            raise self.wrong("a folder inside the model")
+        return f"{PurePosixPath(*path.parts)}/" if path.parts else ""
+
+    def wrong(self, expected: str) -> SourceError:
+        found = excerpt(json.dumps(self.value), 40)
+        place = excerpt(self.place.lstrip(".")) or "the content"
+        return SourceError(f"{self.source}: {self.file}: {place} must be {expected}, not {found}")
+
+    def _child(self, value: Any, step: str) -> "Node":
+        return Node(value, self.file, self.place + step, self.source)
+
+
+def read_text(files: Files, file: str) -> str | None:
+    try:
+        path = files.path(file)
+        if path is None:
+            return None
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SourceError(f"{files.name}: {file} is past the limit of {MAX_FILE_BYTES >> 20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SourceError(f"{files.name}: cannot read {file}: {reason(error)}") from error
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{files.name}: {file} is not UTF-8 text") from error
+    if text.startswith("version https://git-lfs"):
+        raise SourceError(f"{files.name}: {file} is a Git LFS pointer; run `git lfs pull`")
+    return text
+
+
+def read_json(files: Files, file: str) -> Node:
+    text = read_text(files, file)
+    try:
+        return Node(None if text is None else json.loads(text), file, source=files.name)
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{files.name}: {file} is not valid JSON: {error}") from error

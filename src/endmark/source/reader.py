@@ -1,0 +1,124 @@
+"""Reads everything that a source model says about its token contract."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from endmark.contract import Evidence, Kind
+from endmark.errors import SourceError
+from endmark.source.files import Files, Node, read_json, read_text
+from endmark.source.modules import Module, Pooling, read_modules, read_pooling
+from endmark.source.tokens import SourceTokens, read_tokens
+from endmark.source.wrapping import Wrapping, read_wrapping
+
+# Any one of these makes a folder a source model.
+SOURCE_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "modules.json",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    files: Files
+    folder: str
+    """Where the transformer's own files are: the top, except in old sentence-transformers models."""
+    tokens: SourceTokens
+    wrapping: Wrapping
+    flags: Mapping[str, bool]
+    """`add_bos_token` and `add_eos_token`, as far as tokenizer_config.json has them."""
+    tokenizer_class: str
+    end_ids: tuple[int, ...]
+    end_ids_file: str
+    templates: Mapping[str, str]
+    modules: tuple[Module, ...]
+    pooling: Pooling | None
+    declared: tuple[Kind, Evidence] | None
+    """The kind that the files state. A language model states none, as embedders are saved the same way."""
+    model_type: str
+    architectures: tuple[str, ...]
+    model_names: tuple[str, ...]
+    sizes: Mapping[str, int]
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+
+def has_source_files(files: Files) -> bool:
+    return any(files.path(file) for file in SOURCE_FILES)
+
+
+def read_source(files: Files) -> Source:
+    if not has_source_files(files):
+        raise SourceError(f"{files.name}: not a source model: it has no tokenizer.json or config.json")
+    modules = read_modules(files)
+    folder = next((module.folder for module in modules if module.type == "Transformer"), "")
+    tokenizer, tokenizer_config, config, generation = (
+        read_json(files, f"{folder}{stem}.json")
+        for stem in ("tokenizer", "tokenizer_config", "config", "generation_config")
+    )
+    text_config = config["text_config"]
+    tokens = read_tokens(files, folder, tokenizer, tokenizer_config)
+    model_type = config["model_type"].get(str, "")
+    architectures = tuple(node.require(str) for node in config["architectures"].one_or_more())
+    end_ids = generation["eos_token_id"] if generation else config["eos_token_id"] or text_config["eos_token_id"]
+    flags = {flag: tokenizer_config[flag] for flag in ("add_bos_token", "add_eos_token")}
+    size_keys = ("hidden_size", "vocab_size", "type_vocab_size")
+    sizes = {key: (text_config[key] or config[key]).value for key in size_keys}
+    return Source(
+        files=files,
+        folder=folder,
+        tokens=tokens,
+        wrapping=read_wrapping(tokenizer, tokenizer_config, model_type, tokens),
+        flags={flag: node.require(bool) for flag, node in flags.items() if node},
+        tokenizer_class=tokenizer_config["tokenizer_class"].get(str, ""),
+        end_ids=tuple(dict.fromkeys(node.require(int) for node in end_ids.one_or_more() if node)),
+        end_ids_file=end_ids.file,
+        templates=_templates(files, folder, tokenizer_config),
+        modules=modules,
+        pooling=read_pooling(files, modules),
+        declared=_declared_kind(modules, architectures),
+        model_type=model_type,
+        architectures=architectures,
+        model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
+        sizes={key: size for key, size in sizes.items() if isinstance(size, int)},
+    )
+
+
+def _model_name(location: str) -> str:
+    """The last part of a hub name or path, or of the repository that a hub cache folder holds."""
+    parts = PurePosixPath(location.replace("\\", "/")).parts
+    return parts[-3] if parts[-2:-1] == ("snapshots",) and len(parts) > 2 else "".join(parts[-1:])
+
+
+def _templates(files: Files, folder: str, tokenizer_config: Node) -> dict[str, str]:
+    named = {PurePosixPath(file).stem: file for file in files.children(folder + "additional_chat_templates")}
+    saved = {"default": folder + "chat_template.jinja"} | {
+        name: file for name, file in named.items() if file.endswith(".jinja")
+    }
+    if templates := {name: text for name, file in saved.items() if (text := read_text(files, file))}:
+        return templates
+    inline = tokenizer_config["chat_template"] or read_json(files, folder + "chat_template.json")["chat_template"]
+    if isinstance(inline.value, list):
+        templates = {entry["name"].require(str): entry["template"].require(str) for entry in inline.items()}
+    elif isinstance(inline.value, dict):
+        templates = {name: inline[name].require(str) for name in inline.value}
+    else:
+        templates = {"default": inline.get(str, "")}
+    return {name: text for name, text in templates.items() if text}
+
+
+def _declared_kind(modules: tuple[Module, ...], architectures: tuple[str, ...]) -> tuple[Kind, Evidence] | None:
+    types = {module.type for module in modules}
+    if "LogitScore" in types:
+        return "reranker", Evidence("modules.json", "type", "lists a LogitScore module")
+    if any(name.endswith("ForSequenceClassification") for name in architectures) and "Pooling" not in types:
+        return "reranker", Evidence("config.json", "architectures", "names a sequence classifier")
+    if "Pooling" in types:
+        return "embedding", Evidence("modules.json", "type", "lists a Pooling module")
+    return None

@@ -1,0 +1,1 @@
+"""Renders untrusted chat templates, within limits, on conversations made of markers."""

@@ -1,0 +1,100 @@
+"""The conversations that a template is rendered on, and what comes back."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Letters only, so that trimming, quoting and escaping leave them whole.
+QUESTION = "EMKQUESTION"
+ANSWER = "EMKANSWER"
+FOLLOW_UP = "EMKFOLLOWUP"
+THOUGHT = "EMKTHOUGHT"
+ARGUMENT = "EMKARGUMENT"
+NEXT_ARGUMENT = "EMKNEXTARG"
+RESULT = "EMKRESULT"
+# Stand-ins show where a template uses the variables, and make its output the same for every vocabulary.
+BOS = "<|EMKBOS|>"
+EOS = "<|EMKEOS|>"
+
+_Message = dict[str, Any]
+
+_TOOL = {
+    "name": "lookup",
+    "description": "Looks a word up.",
+    "parameters": {
+        "type": "object",
+        "properties": {"word": {"type": "string", "description": "The word."}},
+        "required": ["word"],
+    },
+}
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """A template's output for each probe that it accepted, or why there is none."""
+
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    failure: str | None = None
+    broken: bool = False
+    """Whether the failure is the template's own, and would hit an engine too."""
+
+
+def probes() -> list[dict[str, Any]]:
+    """Each probe, with the markers that must come out and the spellings to try, commonest first."""
+    question = {"role": "user", "content": QUESTION}
+    answer = {"role": "assistant", "content": ANSWER}
+    follow_up = {"role": "user", "content": FOLLOW_UP}
+    result = {"role": "tool", "tool_call_id": _call_id(0), "name": _TOOL["name"], "content": RESULT}
+    return [
+        _probe("prompt", [QUESTION], [question], prompt=True),
+        _probe("answer", [ANSWER], [question, answer]),
+        _probe("dialogue", [ANSWER, FOLLOW_UP], [question, answer, follow_up], prompt=True),
+        _probe("reasoning", [THOUGHT, ANSWER], [question, answer | _reasoning(THOUGHT)]),
+        _probe("call", [ARGUMENT], [question, _calls(ARGUMENT)]),
+        _probe("result", [ARGUMENT, RESULT], [question, _calls(ARGUMENT), result], prompt=True),
+        _probe("calls", [ARGUMENT, NEXT_ARGUMENT], [question, _calls(ARGUMENT, NEXT_ARGUMENT)]),
+    ]
+
+
+def _probe(name: str, markers: list[str], messages: list[_Message], prompt: bool = False) -> dict[str, Any]:
+    uses_tools = ARGUMENT in markers
+    spellings = [
+        messages,
+        [_with_json_arguments(message) for message in messages],
+        [_reasoning("") | message if message["role"] == "assistant" else message for message in messages],
+        [{"role": "system", "content": "Be brief."}, *messages],
+        [_with_parts(message) for message in messages],
+        [_with_parts(message) if message["role"] == "user" else message for message in messages],
+    ]
+    variables = {"bos_token": BOS, "eos_token": EOS, "add_generation_prompt": prompt}
+    tools = {"tools": [{"type": "function", "function": _TOOL}]} if uses_tools else {}
+    distinct = [spelling for index, spelling in enumerate(spellings) if spelling not in spellings[:index]]
+    contexts = [{**variables, **tools, "messages": spelling} for spelling in distinct]
+    return {"name": name, "markers": markers, "uses_tools": uses_tools, "contexts": contexts}
+
+
+def _reasoning(text: str) -> _Message:
+    return dict.fromkeys(("reasoning_content", "reasoning", "thinking"), text)
+
+
+def _call_id(index: int) -> str:
+    return f"call0000{index}"  # Mistral's templates demand nine letters or digits.
+
+
+def _calls(*words: str) -> _Message:
+    functions = [{"name": _TOOL["name"], "arguments": {"word": word}} for word in words]
+    calls = [{"id": _call_id(i), "type": "function", "function": f} for i, f in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _with_json_arguments(message: _Message) -> _Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _with_parts(message: _Message) -> _Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}

@@ -1,0 +1,86 @@
+"""A model's tokens and their types."""
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from functools import cached_property
+
+from endmark.text import excerpt, listed
+
+
+class TokenType(IntEnum):
+    UNDEFINED = 0
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+# The shapes that special tokens take: <|im_end|>, <turn|>, [INST], [|endofturn|].
+MARKER = re.compile(r"<(?!0x..>)(?=[^<>]{0,64}\w)[^<>\s]{1,64}>|\[(?=[^\[\]]{0,64}\w\w)[^\[\]\s]{2,64}\]")
+
+# The types that an engine looks for in a prompt before it splits the rest.
+_MATCHED_WHOLE = frozenset({TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED})
+
+
+class Vocabulary:
+    """Tokens by id and by text. Texts stay bytes, because few of them are ever looked at."""
+
+    def __init__(self, tokens: Sequence[bytes], types: Sequence[int], ids: dict[bytes, int] | None = None) -> None:
+        self.tokens = tokens
+        self.types = types
+        self._ids = dict(zip(tokens, range(len(tokens)), strict=True)) if ids is None else ids
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __contains__(self, token: int | None) -> bool:
+        return token is not None and 0 <= token < len(self.tokens)
+
+    def retyped(self, types: Sequence[int]) -> "Vocabulary":
+        return Vocabulary(self.tokens, types, self._ids)
+
+    def find(self, text: str) -> int | None:
+        return self._ids.get(text.encode(errors="replace"))
+
+    def find_all(self, texts: Iterable[str]) -> list[int]:
+        return [token for text in texts if (token := self.find(text)) is not None]
+
+    def text(self, token: int) -> str:
+        return self.tokens[token].decode(errors="replace")
+
+    def type(self, token: int) -> int:
+        return self.types[token] if token < len(self.types) else TokenType.NORMAL
+
+    def is_control(self, token: int) -> bool:
+        return self.type(token) in (TokenType.CONTROL, TokenType.UNKNOWN)
+
+    def is_plain_text(self, token: int) -> bool:
+        """Whether neither its type nor its spelling marks the token as special."""
+        return not self.is_control(token) and not MARKER.fullmatch(self.text(token).lstrip("▁_ "))
+
+    def describe(self, token: int) -> str:
+        """`<|im_end|> (2)`, safe to print."""
+        if token not in self:
+            return f"id {token}"
+        text = excerpt(self.text(token))
+        return f'"{text}" ({token})' if self.is_plain_text(token) else f"{text} ({token})"
+
+    def describe_all(self, tokens: Iterable[int]) -> str:
+        return listed(map(self.describe, tokens)) or "nothing"
+
+    @cached_property
+    def matched_whole(self) -> dict[str, int]:
+        """The tokens that are never split when a prompt spells them."""
+        types = self.types[: len(self.tokens)]
+        return {self.text(token): token for token, kind in enumerate(types) if kind in _MATCHED_WHOLE}
+
+    @cached_property
+    def duplicate(self) -> tuple[int, int] | None:
+        """Two ids with one text. Empty tokens do not count, as llama.cpp names them by their id."""
+        if len(self._ids) == len(self.tokens):
+            return None
+        pairs = ((token, self._ids[text]) for token, text in enumerate(self.tokens) if text)
+        return next((pair for pair in pairs if pair[0] != pair[1]), None)
