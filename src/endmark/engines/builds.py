@@ -110,7 +110,7 @@ B9222 = replace(
     },
     pre_forcing_bos=_names("gemma4"),
     spares_harmony_end=True,
-    spares_s_beside=("<|tool_response>", "<|plamo:eos|>"),
+    spares_s_beside=("<|tool_response>",),
     reads_pair_keys=True,
 )
 
@@ -127,6 +127,7 @@ NEWEST = replace(
     pre_without_bos=B9222.pre_without_bos | _names("glm5 inkling2"),
     pre_forcing_bos=B9222.pre_forcing_bos | _names("granite-embed-multi-311m"),
     stop_names_by_pre={"flint": ("<|user|>", "<|observation|>")},
+    spares_s_beside=("<|tool_response>", "<|plamo:eos|>"),
     spares_s_with=('<rfl:parameter name="',),
     reads_suppress=True,
 )

@@ -1,7 +1,6 @@
 """Writes a repaired copy of a model: a complete file, or none."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +20,7 @@ _CHUNK = 1 << 20
 @contextmanager
 def replacing(target: Path, size: int, force: bool) -> Iterator[BinaryIO]:
     """A new file beside `target` that takes its name when the block ends well, and otherwise vanishes."""
-    partial = target.with_name(f".endmark-{secrets.token_hex(4)}.partial")
+    partial = target.parent / f".endmark-{os.urandom(4).hex()}.partial"
     try:
         refuse_existing(target, force)
         if (free := shutil.disk_usage(target.parent).free) < size:

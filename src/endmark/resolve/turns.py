@@ -178,4 +178,6 @@ class _Analysis:
         ]
         parsed = (piece for piece in pieces if _PARSED_TAG.search(piece.text))
         inside_turn = self._mid_turn - set(_tokens(self._after_earlier))
-        return set(_tokens(pieces)) - set(_tokens(parsed)) - inside_turn
+        # A BOS or EOS key that points at a comma does not make the comma a delimiter.
+        markers = {token for token in _tokens(pieces) if not self._vocabulary.is_plain_text(token)}
+        return markers - set(_tokens(parsed)) - inside_turn

@@ -16,6 +16,8 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         return
     wanted, actual = case.contract.suffix, view.contract.suffix
     continues_text = case.generates and case.metadata.architecture not in ENCODER_DECODER_ARCHITECTURES
+    if continues_text and view.loaded and view.loaded.tokenizer.wraps == "always":
+        return  # No key stops WordPiece from appending its separator.
     if continues_text and not case.facts.is_overridden(keys.ADD_EOS):
         yield from _on_a_prompt(case, view)
     elif wanted != actual and (view.loaded or case.resolution.suffix.known):

@@ -97,4 +97,5 @@ def _with_json_arguments(message: _Message) -> _Message:
 
 
 def _with_parts(message: _Message) -> _Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    languages = {"source_lang_code": "en", "target_lang_code": "de"}  # Translation models demand them.
+    return message | {"content": [{"type": "text", "text": message["content"], **languages}]}

@@ -1,0 +1,53 @@
+"""Shared by the benchmarks: the tests' engines and models, and the cost of a whole process."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+ENDMARK = str(Path(sys.executable).with_name("endmark"))
+# A child's peak memory starts at its parent's, so a small process does the starting.
+_STARTER = """
+import os, sys
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
+_, status, usage = os.wait4(child, 0)
+print(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
+
+
+class Cost(NamedTuple):
+    cpu: float
+    wall: float
+    megabytes: float
+
+
+def once(command, statuses=(0, 1)):
+    """The cost of a command and its children."""
+    start = time.perf_counter()
+    starter = [sys.executable, "-S", "-c", _STARTER, *map(str, command)]
+    printed = subprocess.run(starter, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=True).stdout
+    status, cpu, megabytes = map(float, printed.split())
+    if status not in statuses:
+        sys.exit(f"{command} exited with {status}")
+    return Cost(cpu, time.perf_counter() - start, megabytes)
+
+
+def side_by_side(commands, runs=7, before=None):
+    """The median cost of each command. They take turns, so that a busy moment hits them alike."""
+    costs = {name: [] for name in commands}
+    for _ in range(runs):
+        for name, command in commands.items():
+            if before:
+                before(name)
+                os.sync()
+            costs[name].append(once(command))
+    return {name: Cost(*map(statistics.median, zip(*measured, strict=True))) for name, measured in costs.items()}
+
+
+def row(what, value, bound=""):
+    print(f"| {what} | {value} | {bound} |", flush=True)

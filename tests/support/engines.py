@@ -1,0 +1,84 @@
+"""Real engines, installed on first use from conda-forge into a cache outside the repository."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import httpx
+
+CACHE = Path(os.environ.get("ENDMARK_TEST_CACHE", Path.home() / ".cache" / "endmark-tests"))
+BUILDS = ("b9222", "b5649")
+
+
+def conda_package(folder, spec, program):
+    prefix = CACHE / folder
+    if not (prefix / "bin" / program).exists():
+        subprocess.run(["micromamba", "create", "-yq", "-p", prefix, "-c", "conda-forge", spec], check=True)
+    return prefix
+
+
+def llama_cpp(build="b9222"):
+    return conda_package(f"llama.cpp-{build}", f"llama.cpp={build[1:]}=cpu*", "llama-server")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, port, ready="/health", seconds=180, **options):
+    """A client for a server on loopback, which is stopped when the block ends."""
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
+    process = subprocess.Popen(list(map(str, command)), **options)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client:
+            deadline = time.monotonic() + seconds
+            while not _answers(client, ready):
+                assert process.poll() is None, f"{command} exited with {process.returncode}"
+                assert time.monotonic() < deadline, f"{command} did not come up"
+                time.sleep(0.1)
+            client.process, client.url = process, f"http://127.0.0.1:{port}"
+            yield client
+    finally:
+        process.terminate()
+        try:
+            process.wait(15)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _answers(client, path):
+    try:
+        return client.get(path).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+def llama_server(model, *arguments, build="b9222"):
+    port = free_port()
+    program = llama_cpp(build) / "bin" / "llama-server"
+    return running([program, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 512, *arguments], port)
+
+
+@cache
+def vocabulary_oracle(include, library):
+    """Compiles oracle.c against one libllama. The result tells what that library makes of a file."""
+    program = CACHE / f"oracle-{library.parent.name}"
+    source = Path(__file__).with_name("oracle.c")
+    link = [f"-L{library}", f"-Wl,-rpath,{library}", "-Wl,--allow-shlib-undefined", "-lllama"]
+    subprocess.run(["cc", source, f"-I{include}", "-o", program, *link], check=True)
+
+    def ask(path):
+        """None if the library refuses the file or aborts."""
+        result = subprocess.run([program, path], capture_output=True, env=os.environ | {"GGML_NO_BACKTRACE": "1"})
+        return json.loads(result.stdout) if result.returncode == 0 else None
+
+    return ask

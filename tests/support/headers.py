@@ -1,0 +1,119 @@
+"""Small GGUF files, written by the `gguf` package. llama.cpp loads their vocabularies."""
+
+import gguf
+import numpy as np
+from gguf import GGUFValueType as T
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
+
+# GPT-2's spelling of the 256 bytes, in its order: id 11 is the comma.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_LEVEL = [chr(byte) for byte in _VISIBLE] + [chr(256 + n) for n in range(256 - len(_VISIBLE))]
+WORDS = ["ye", "yes", "no"]
+ORDINARY = {
+    "gpt2": [(text, NORMAL) for text in BYTE_LEVEL + WORDS],
+    "llama": [("<unk>", UNKNOWN), ("<s>", CONTROL), ("</s>", CONTROL)]
+    + [(f"<0x{byte:02X}>", BYTE) for byte in range(256)]
+    + [("▁", NORMAL), ("a", NORMAL)],
+    "t5": [("<s>", CONTROL), ("<pad>", CONTROL), ("</s>", CONTROL), ("<unk>", UNKNOWN), ("▁", NORMAL), ("a", NORMAL)],
+    "bert": [("[PAD]", CONTROL)]
+    + [(f"▁w{n}", NORMAL) for n in range(1, 100)]
+    + [(text, CONTROL) for text in ("[UNK]", "[CLS]", "[SEP]", "[MASK]")]
+    + [("▁a", NORMAL), ("ing", NORMAL)],
+    "rwkv": [("<s>", CONTROL)] + [(f"\\x{byte:02x}", NORMAL) for byte in range(256)] + [("\\n\\n", NORMAL)],
+}
+ORDINARY["gemma4"] = [(f"<0x{byte:02X}>", BYTE) for byte in range(256)] + [(c, NORMAL) for c in ("a", "y", "e", "ye")]
+
+_ID_KEYS = {"sep": "seperator", "pad": "padding", "unk": "unknown"}
+_SLOTS = ("bos", "eos", "eot", "eom", "sep", "pad", "unk", "mask", "fim_pad", "fim_rep", "fim_sep")
+
+
+def chatml(end="<|im_end|>", start="<|im_start|>", lead=""):
+    return (
+        lead + "{% for m in messages %}" + start + "{{ m.role }}\n{{ m.content }}" + end + "\n{% endfor %}"
+        "{% if add_generation_prompt %}" + start + "assistant\n{% endif %}"
+    )
+
+
+class Model:
+    """A header under construction. Keyword arguments are short key names; ids may be given as token text."""
+
+    def __init__(self, *specials, tokenizer="gpt2", arch="llama", tensors=(), raw=None, **short):
+        entries = ORDINARY[tokenizer] + [(item, CONTROL) if isinstance(item, str) else item for item in specials]
+        self.tokens = [text for text, _ in entries]
+        self.types = [kind for _, kind in entries]
+        self.tokenizer, self.arch = tokenizer, arch
+        self.tensors = tensors if isinstance(tensors, dict) else dict.fromkeys(tensors, (2, 4))
+        self.values = dict(self._entry(name, value) for name, value in short.items()) | (raw or {})
+
+    def __getitem__(self, text):
+        return self.tokens.index(text)
+
+    def ids(self, *texts):
+        return tuple(self[text] for text in texts)
+
+    def _entry(self, name, value):
+        if name in _SLOTS:
+            key = f"tokenizer.ggml.{_ID_KEYS.get(name, name)}_token_id"
+            return key, (self[value] if isinstance(value, str) else value, T.UINT32)
+        if name.startswith("add_"):
+            return f"tokenizer.ggml.{name}_token", (value, T.BOOL)
+        if name == "pooling":
+            return f"{self.arch}.pooling_type", (value, T.UINT32)
+        key = {
+            "name": "general.name",
+            "basename": "general.basename",
+            "pre": "tokenizer.ggml.pre",
+            "template": "tokenizer.chat_template",
+            "rerank": "tokenizer.chat_template.rerank",
+        }[name]
+        return key, (value, T.STRING)
+
+    def write(self, path, **writer_options):
+        writer = gguf.GGUFWriter(path, self.arch, **writer_options)
+        writer.add_tokenizer_model(self.tokenizer)
+        writer.add_token_list(self.tokens)
+        if "tokenizer.ggml.token_type" not in self.values:
+            writer.add_token_types(self.types)
+        if self.tokenizer in ("gpt2", "gemma4"):
+            writer.add_token_merges(["y e"])
+        for key, typed in self.values.items():
+            writer.add_key_value(key, *typed)
+        for number, (name, shape) in enumerate(self.tensors.items()):
+            writer.add_tensor(name, np.random.default_rng(number).random(shape, dtype=np.float32))
+        finish(writer)
+        return path
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def never_stops(**changes):
+    """A chat model whose turns end on a token that no engine knows."""
+    settings = {"eos": "<|endoftext|>", "template": chatml("<|fertig|>"), "tensors": ["a", "b"]} | changes
+    return Model("<|endoftext|>", "<|im_start|>", "<|fertig|>", **settings)
+
+
+def healthy_chat(*specials, **changes):
+    settings = {"eos": "<|im_end|>", "template": chatml()} | changes
+    return Model("<|endoftext|>", "<|im_start|>", "<|im_end|>", *specials, **settings)
+
+
+def read_values(path):
+    """Every key's types and value, as the `gguf` package reads them."""
+    fields = gguf.GGUFReader(path).fields
+    return {key: (field.types, field.contents()) for key, field in fields.items() if not key.startswith("GGUF.")}
+
+
+def read_tensors(path):
+    return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}
+
+
+def changed_keys(before, after):
+    old, new = read_values(before), read_values(after)
+    changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
+    return {key.removeprefix("tokenizer.ggml."): new[key][1] if key in new else None for key in changed}

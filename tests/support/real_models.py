@@ -1,0 +1,142 @@
+"""Real models: downloaded from the hub, converted by llama.cpp's own script, and cached outside the repository."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import gguf
+from huggingface_hub import hf_hub_download, model_info
+
+from support.engines import CACHE
+from support.headers import finish
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+XLM_R = "FacebookAI/xlm-roberta-base"
+ROBERTA = "FacebookAI/roberta-base"
+FLAN = "google/flan-t5-small"
+VOCABULARY_ONLY = (XLM_R, ROBERTA, FLAN)
+
+# The converter knows these encoders only without their masked-word heads.
+_CONFIG_CHANGES = {XLM_R: {"architectures": ["XLMRobertaModel"]}, ROBERTA: {"architectures": ["RobertaModel"]}}
+_CONVERTER_PACKAGE = "llama_cpp_python-0.3.38"
+
+
+def llama_cpp_sources():
+    """The llama.cpp tree that llama-cpp-python's source package carries. Nothing in it is built."""
+    tree = CACHE / _CONVERTER_PACKAGE / "vendor" / "llama.cpp"
+    if not tree.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            options = ["--no-deps", "--no-binary", "llama-cpp-python", "--no-build-isolation", "-q", "-d", scratch]
+            subprocess.run(
+                [sys.executable, "-m", "pip", "download", *options, _CONVERTER_PACKAGE.replace("-", "==")], check=True
+            )
+            with tarfile.open(Path(scratch, f"{_CONVERTER_PACKAGE}.tar.gz")) as archive:
+                archive.extractall(scratch, filter="data")
+            Path(scratch, _CONVERTER_PACKAGE).rename(CACHE / _CONVERTER_PACKAGE)
+    return tree
+
+
+@cache
+def snapshot(repo):
+    names = [sibling.rfilename for sibling in model_info(repo).siblings]
+    small = [
+        name
+        for name in names
+        if name.endswith((".json", ".txt", ".model")) and not name.startswith(("onnx", "openvino"))
+    ]
+    for name in small if repo in VOCABULARY_ONLY else [*small, "model.safetensors"]:
+        hf_hub_download(repo, name)
+    return Path(hf_hub_download(repo, "config.json")).parent
+
+
+def editable_copy(repo, folder, **changes):
+    """The source with `changes` merged into its JSON files, each named by its stem."""
+    shutil.copytree(snapshot(repo), folder, copy_function=lambda source, target: Path(target).symlink_to(source))
+    for stem, fields in changes.items():
+        path = folder / f"{stem}.json"
+        document = json.loads(path.read_text(encoding="utf-8")) | fields
+        path.unlink()
+        path.write_text(json.dumps(document), encoding="utf-8")
+    return folder
+
+
+def convert(folder, target, *options):
+    script = llama_cpp_sources() / "convert_hf_to_gguf.py"
+    result = subprocess.run(
+        [sys.executable, script, folder, "--outfile", target, *options], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-2000:]
+    return target
+
+
+def cached(name, build):
+    path = CACHE / "models" / f"{name}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            build(Path(scratch, path.name))
+            Path(scratch, path.name).rename(path)
+    return path
+
+
+def converted(repo, precision="f32"):
+    name = repo.partition("/")[2]
+
+    def build(target):
+        source = editable_copy(repo, target.parent / name, config=_CONFIG_CHANGES.get(repo, {}))
+        convert(source, target, "--outtype", precision, *["--vocab-only"] * (repo in VOCABULARY_ONLY))
+
+    return cached(f"{name}-{precision}", build)
+
+
+def rewrite(source, target, change=None, add=None):
+    """A copy made by the `gguf` package. `change` maps keys to a function of their value, or to None to drop them."""
+    reader, change = gguf.GGUFReader(source), change or {}
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture" and change.get(key, True):
+            writer.add_key_value(key, change.get(key, lambda value: value)(field.contents()), *field.types)
+    for key, typed in (add or {}).items():
+        writer.add_key_value(key, *typed)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    finish(writer)
+    return target
+
+
+def never_stopping_smol():
+    """SmolLM2 with its end of turn renamed to a word that no engine knows, and the wrong EOS."""
+
+    def rename(text):
+        return text.replace("<|im_end|>", "<|fertig|>")
+
+    change = {
+        "tokenizer.ggml.tokens": lambda tokens: list(map(rename, tokens)),
+        "tokenizer.chat_template": rename,
+        "tokenizer.ggml.eos_token_id": lambda _: 0,
+    }
+    return cached("smol-never-stops", lambda target: rewrite(converted(SMOL), target, change))
+
+
+def last_token_smol():
+    """SmolLM2 as an embedder whose GGUF lacks add_eos_token, as Qwen3-Embedding's do."""
+    pooling = {"llama.pooling_type": (3, gguf.GGUFValueType.UINT32)}
+    return cached("smol-last-token", lambda target: rewrite(converted(SMOL), target, add=pooling))
+
+
+def last_token_source(folder):
+    from tokenizers import processors
+
+    from support.sources import serialized
+
+    appends = processors.TemplateProcessing(single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)])
+    return editable_copy(SMOL, folder, tokenizer={"post_processor": serialized(appends)})

@@ -1,0 +1,94 @@
+"""Output, exit codes and failures of the command line."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import endmark
+from support.command import assert_refused, run, run_json
+from support.headers import Model, chatml, healthy_chat, never_stops
+from support.retrievers import bert
+
+
+def test_check_fix_check(bench, tmp_path):
+    broken, fixed = bench.file(never_stops()), tmp_path / "fixed.gguf"
+    result = run("check", broken)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert result.stdout.startswith("error[stop-missing] answers will not stop in llama.cpp")
+    assert "the chat template ends each answer with <|fertig|> (261), but llama.cpp stops only on" in result.stdout
+    assert run("fix", broken, "-o", fixed).returncode == 0
+    assert run("check", fixed).returncode == 0
+
+
+def test_the_json_of_check(bench):
+    models = bench.file(never_stops()), bench.file(healthy_chat())
+    document = run_json("check", *models, "--engine", "llama.cpp", "--engine", "vllm")
+    assert (document["schema"], [entry["model"] for entry in document["models"]]) == (1, list(map(str, models)))
+    finding = document["models"][0]["findings"][0]
+    assert {key: finding[key] for key in ("rule", "severity", "fixable")} == {
+        "rule": "stop-missing",
+        "severity": "error",
+        "fixable": True,
+    }
+    assert (finding["engines"][0], "<|fertig|>" in finding["message"]) == ("llama.cpp", True)
+    assert (document["models"][1]["findings"], document["models"][1]["skipped"][0]["check"]) == ([], "vllm")
+
+
+def test_the_json_of_show(bench):
+    document = run_json("show", bench.file(bert(pooling=1)))
+    assert (document["schema"], document["kind"]) == (1, "embedding")
+    assert document["contract"] == {
+        "prefix": [101],
+        "suffix": [102],
+        "pair": [101, "A", 102, "B", 102],
+        "stop": [],
+        "eos": None,
+        "pooling": "mean",
+    }
+    assert document["evidence"]["pooling"] == [{"file": "GGUF", "key": "bert.pooling_type", "said": "is mean"}]
+    assert document["engines"]["llama.cpp@b9222"].keys() == document["contract"].keys()
+
+
+@pytest.mark.parametrize("command", ["show", "check", "fix"])
+def test_a_files_text_cannot_drive_the_terminal(tmp_path, command):
+    closer = "<\x1b]0;owned\x07\x9b2J\u202e\r>"
+    model = Model("<e>", "<a>", closer, eos="<e>", template=chatml(closer.replace("\r", "{{ '\\r' }}"), "<a>"))
+    output = run(command, model.write(tmp_path / "model.gguf")).stdout
+    assert "<\\x1b]0;owned\\x07\\x9b2J\\u202e\\r>" in output
+    assert all(line.isprintable() for line in output.split("\n"))
+
+
+def test_a_console_without_unicode(bench):
+    model = Model("<｜end▁of▁sentence｜>", eos=259)
+    assert "\\uff5cend" in run("show", bench.file(model), env={"PYTHONIOENCODING": "cp1252"}).stdout
+
+
+@pytest.mark.parametrize("command", ["show", "check", "fix"])
+def test_unusable_models(bench, tmp_path, command):
+    cut = bench.file(never_stops())
+    cut.write_bytes(cut.read_bytes()[:-40])
+    assert_refused(run(command, cut), "cut off in the tensor data")
+    assert_refused(run(command, tmp_path / "absent.gguf"), "no such file")
+    assert_refused(run(command, "models/absent.gguf"), "no such file")
+    assert_refused(run(command, "a\nb"), "a\\nb: ")
+
+
+def test_unusable_calls(bench, tmp_path):
+    model = bench.file(healthy_chat())
+    assert_refused(run("check", model, "--engine", "llama.cpp@b1"), "unknown engine")
+    assert_refused(run("check", model, "--source", tmp_path), "not a source model")
+    assert_refused(run("check", model, "--source", model), "not a file")
+    assert_refused(run("fix", bench.source(healthy_chat())), "convert it first")
+
+
+def test_the_public_names():
+    assert all(getattr(endmark, name).__doc__ for name in endmark.__all__)
+
+
+def test_every_rule_is_documented():
+    root = Path(__file__).parents[2]
+    code = "".join(path.read_text(encoding="utf-8") for path in (root / "src/endmark/rules").glob("*.py"))
+    assigned = "".join(re.findall(r'\brule ?= ?.*|\("prefix-.*', code))
+    documented = re.findall(r"^### (\S+)", (root / "docs/rules.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', assigned)) == set(documented)

@@ -1,0 +1,51 @@
+"""Sources on the hub, through the real `huggingface_hub` client."""
+
+import pytest
+
+from support.command import assert_refused, run, run_json
+from support.engines import free_port
+from support.headers import Model
+from support.hub import OLD_COMMIT, Hub
+
+
+@pytest.fixture
+def hub(bench, tmp_path):
+    with Hub(tmp_path / "home") as hub:
+        source = bench.source(Model("<e>"), single="$A <e>", pooling="lasttoken", files={"vocab.json": {}})
+        (source / "model.safetensors").write_bytes(bytes(1000))
+        hub.publish("org/embedder", source)
+        hub.publish("org/embedder", bench.source(Model("<e>"), pooling="cls"), OLD_COMMIT)
+        yield hub
+
+
+def pooling(*arguments, env):
+    return run_json("show", *arguments, env=env)["contract"]["pooling"]
+
+
+def test_only_the_small_files_are_fetched_and_only_once(hub):
+    assert pooling("org/embedder", env=hub.env) == pooling("org/embedder", env=hub.env) == "last"
+    assert sorted(hub.downloads()) == ["config.json", "modules.json", "tokenizer.json", "tokenizer_config.json"]
+
+
+def test_revisions(hub, bench):
+    assert pooling("org/embedder", "--revision", "v1", env=hub.env) == "cls"
+    assert pooling(bench.file(Model("<e>")), "--source", "org/embedder@v1", env=hub.env) == "cls"
+    assert_refused(run("show", "org/embedder@v9", env=hub.env), "no revision v9")
+
+
+def test_the_cache_serves_when_offline_or_unreachable(hub):
+    offline, unreachable = {"HF_HUB_OFFLINE": "1"}, {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    assert_refused(run("show", "org/embedder", env=hub.env | offline), "HF_HUB_OFFLINE")
+    assert_refused(run("show", "org/embedder", env=hub.env | unreachable), "unreachable")
+    assert hub.log == []
+    pooling("org/embedder", env=hub.env)
+    assert (
+        pooling("org/embedder", env=hub.env | offline) == pooling("org/embedder", env=hub.env | unreachable) == "last"
+    )
+
+
+def test_gated_and_absent_repositories(hub):
+    hub.gated.add("org/embedder")
+    assert_refused(run("check", "org/embedder", env=hub.env), "gated")
+    assert_refused(run("check", "org/absent", env=hub.env), "no such repository")
+    assert pooling("org/embedder", env=hub.env | {"HF_TOKEN": "secret"}) == "last"

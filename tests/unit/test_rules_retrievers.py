@@ -1,0 +1,145 @@
+"""The rules for embedders and rerankers: a faulty file, its repair, and a healthy near miss for each."""
+
+import pytest
+
+import endmark
+from support.headers import Model, healthy_chat
+from support.retrievers import HEAD, QWEN_TOKENS, bert, qwen3_embedding, qwen3_reranker, xlm_r
+
+
+class TestSuffix:
+    @pytest.mark.parametrize(
+        "names",
+        [{"name": "Qwen3 Embedding 0.6b"}, {"name": "x", "basename": "qwen3-embedding"}, {"name": "QWEN3_EMBEDDING"}],
+    )
+    def test_qwen3_embedding_needs_no_source(self, bench, names):
+        assert bench.errors(qwen3_embedding(**names)) == {"suffix-missing"}
+        assert bench.repair(qwen3_embedding(**names)) == {"add_eos_token": True}
+        assert bench.findings(qwen3_embedding(add_eos=True, **names)) == {}
+
+    def test_the_suffix_need_not_be_the_eos(self, bench):
+        model = qwen3_embedding(eos="<|im_end|>", add_eos=True)
+        assert bench.errors(model) == {"suffix-wrong"}
+        assert bench.repair(model) == {"eos_token_id": 259, "eot_token_id": 261}
+
+    def test_a_file_name_is_no_evidence(self, tmp_path):
+        path = healthy_chat(arch="qwen3", name="Qwen3 0.6B").write(tmp_path / "Qwen3-Embedding-0.6B.gguf")
+        assert (endmark.show(path).kind, endmark.check(path).findings) == ("chat", ())
+
+    def test_another_last_token_embedder_is_a_doubt(self, bench):
+        model = qwen3_embedding(name="other")
+        assert bench.findings(model) == {"suffix-missing": "warning"}
+        assert bench.repair(model) == {}
+        assert bench.repair(model, source=bench.source(model, single="$A <|endoftext|>")) == {"add_eos_token": True}
+        assert bench.findings(model, source=bench.source(model)) == {}
+
+    def test_unwanted(self, bench):
+        model = qwen3_embedding(name="other", add_eos=True)
+        assert bench.repair(model, source=bench.source(model)) == {"add_eos_token": False}
+
+    def test_several_tokens_cannot_be_repaired(self, bench):
+        model = qwen3_embedding()
+        assert bench.repair(model, source=bench.source(model, single="$A <|im_end|> <|endoftext|>")) == {}
+        assert bench.remaining == {"suffix-missing"}
+
+    def test_wordpiece_takes_it_from_the_separator(self, bench):
+        assert bench.repair(bert(pooling=1, sep="[MASK]")) == {"seperator_token_id": 102}
+        assert bench.findings(bert(pooling=1, add_eos=False)) == {}
+
+    def test_an_embedders_eos_may_differ_from_its_sources(self, bench):
+        model = qwen3_embedding(add_eos=True, eot="<|im_end|>")
+        source = bench.source(model, single="$A <|endoftext|>", eos_token="<|im_end|>", pooling="lasttoken")
+        assert bench.findings(model, source=source, engines=["llama.cpp", "vllm"]) == {}
+
+
+class TestPooling:
+    def test_missing(self, bench):
+        source = bench.source(bert(), single="[CLS] $A [SEP]", pooling="cls")
+        assert bench.errors(bert(), source=source) == {"pooling-missing"}
+        assert bench.repair(bert(), source=source) == {"bert.pooling_type": 2}
+        assert bench.findings(bert(pooling=2), source=source) == {}
+
+    def test_missing_without_a_source_is_a_doubt(self, bench):
+        assert bench.findings(bert()) == {"pooling-missing": "warning"}
+        assert bench.repair(bert()) == {}
+
+    def test_a_named_source_makes_it_an_embedder(self, bench):
+        model = healthy_chat()
+        changed = bench.repair(model, source=bench.source(model, single="$A <|im_end|>", pooling="lasttoken"))
+        assert changed == {"llama.pooling_type": 3, "add_eos_token": True}
+
+    @pytest.mark.parametrize("pooling", ["max", {"pooling_mode": ["cls", "mean"]}])
+    def test_unsupported(self, bench, pooling):
+        source = bench.source(bert(), single="[CLS] $A [SEP]", pooling=pooling)
+        assert bench.repair(bert(pooling=1), source=source) == {}
+        assert bench.remaining == {"pooling-unsupported"}
+
+    def test_dense_layers(self, bench):
+        source = bench.source(bert(), single="[CLS] $A [SEP]", pooling="mean", dense=1)
+        assert bench.errors(bert(pooling=1, tensors=["token_embd.weight"]), source=source) == {"dense-dropped"}
+        assert bench.errors(bert(pooling=1, tensors=["dense_2.weight"]), source=source) == set()
+
+
+class TestPair:
+    @pytest.mark.parametrize(
+        ("flags", "expected"),
+        [
+            ({}, {"add_eos_token": True, "add_sep_token": False}),
+            ({"add_eos": True}, {"add_sep_token": False}),
+            ({"add_eos": True, "add_sep": False}, {}),
+        ],
+    )
+    def test_bert(self, bench, flags, expected):
+        model = bert(pooling=4, tensors=HEAD, **flags)
+        assert bench.errors(model) == ({"pair-layout"} if expected else set())
+        assert bench.repair(model) == expected
+
+    def test_roberta_has_two_separators(self, bench):
+        flags = {"pooling": 4, "tensors": HEAD, "add_bos": True, "add_eos": True}
+        assert bench.repair(xlm_r(**flags)) == {"add_sep_token": True}
+        assert bench.findings(xlm_r(add_sep=True, **flags)) == {}
+
+    def test_an_embedders_pair_does_not_matter(self, bench):
+        assert bench.findings(bert(pooling=1)) == {}
+
+    def test_an_old_build_has_one_layout(self, bench):
+        model = bert(pooling=4, tensors=HEAD, add_eos=True, add_sep=False)
+        assert bench.repair(model, engines=["llama.cpp@b5649"]) == {}
+        assert bench.remaining == {"pair-layout"}
+
+
+class TestReranker:
+    def test_healthy(self, bench):
+        assert bench.findings(qwen3_reranker()) == {}
+        assert bench.contract(qwen3_reranker()).answers == (257, 258)
+
+    @pytest.mark.parametrize("prompt", [None, "no place for the inputs"])
+    def test_without_its_prompt(self, bench, prompt):
+        assert bench.errors(qwen3_reranker(rerank=prompt)) == {"rerank-prompt-missing"}
+        written = bench.repair(qwen3_reranker(rerank=prompt))["tokenizer.chat_template.rerank"]
+        assert "<Query>: {query}\n<Document>: {document}<|im_end|>\n" in written
+        assert written.endswith("<|im_start|>assistant\n<think>\n\n</think>\n\n")
+
+    def test_without_its_pooling(self, bench):
+        assert bench.errors(qwen3_reranker(pooling=None)) == {"pooling-missing"}
+        assert bench.repair(qwen3_reranker(pooling=3)) == {"qwen3.pooling_type": 4}
+
+    def test_a_pair_reranker_is_served_with_a_flag_that_sets_the_pooling(self, bench):
+        model = xlm_r(tensors=HEAD, add_bos=True, add_eos=True, add_sep=True)
+        assert bench.findings(model) == {"pooling-missing": "warning"}
+
+    def test_without_its_head(self, bench):
+        assert bench.errors(qwen3_reranker(tensors=["token_embd.weight"])) == {"rerank-head-missing"}
+        assert endmark.check(bench.file(qwen3_reranker(tensors=[]))).skipped[0].check == "rerank-head-missing"
+
+    def test_an_unknown_one_without_any_layout_is_a_doubt(self, bench):
+        model = Model(*QWEN_TOKENS, eos="<|im_end|>", pooling=4, tensors=["cls.output.weight"])
+        assert bench.findings(model) == {"rerank-prompt-missing": "warning"}
+
+    def test_what_bert_loses(self, bench):
+        flags = {"pooling": 4, "add_eos": True, "add_sep": False}
+        segments = {"token_types.weight": (2, 4)}
+        assert bench.errors(bert(tensors=["cls.output.weight"], **flags)) == {"pooler-dropped"}
+        assert bench.errors(bert(tensors=HEAD | segments, **flags)) == {"segments-needed"}
+        assert bench.errors(bert(tensors=HEAD | {"token_types.weight": (1, 4)}, **flags)) == set()
+        assert bench.errors(bert(tensors=segments, pooling=1)) == set()

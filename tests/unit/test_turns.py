@@ -1,0 +1,134 @@
+"""The end of a turn, found by rendering."""
+
+import re
+
+import pytest
+
+import endmark
+from endmark.template import render
+from support.bench import found
+from support.headers import USER_DEFINED, Model, chatml, never_stops
+from support.templates import CALLS, HARMONY, INSTRUCT, OPENERS, turns
+
+LAST_OPEN = "{% if not loop.last %}<z>{% endif %}"
+CASES = {
+    "closer": (chatml("<z>", "<a>"), ["<z>"]),
+    "eos variable": (INSTRUCT, []),
+    "next opener": (OPENERS, ["<|user|>", "<|observation|>"]),
+    "harmony": (HARMONY, ["<|return|>", "<|call|>"]),
+    "closer after white space and text": (
+        turns("<a>{{ m.content }}\n[done]\n<z>\n".replace("[done]", "done")),
+        ["<z>"],
+    ),
+    "content closer inside turn closer": (turns("<a><t>{{ m.content }}<u><z>"), ["<z>"]),
+    "last turn left open": (turns("<a>{{ m.role }}<b>{{ m.content }}" + LAST_OPEN), ["<z>"]),
+    "prompt always added": (turns("<a>{{ m.role }}<b>{{ m.content }}<z>", tail="<a>assistant<b>"), ["<z>"]),
+    "eos only after the conversation": (turns("<a>{{ m.content }}<z>", tail="{{ eos_token }}"), ["<z>"]),
+    "closer then eos": (
+        turns("<a>{{ m.content }}<z>{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}"),
+        ["<z>"],
+    ),
+    "plain text": (turns("{{ m.role }}: {{ m.content }}\n\n", "assistant:"), []),
+    "plain text and a thinking prompt": (turns("{{ m.role }}: {{ m.content }}\n\n", tail="assistant: <think>"), []),
+    "tool call closer": (
+        turns("<a>{{ m.content }}" + CALLS + "{{ '<m>' if m.tool_calls else '<z>' }}"),
+        ["<z>", "<m>"],
+    ),
+    "tool call without closer": (turns("<a>{{ m.content }}" + CALLS + "{{ '' if m.tool_calls else '<z>' }}"), ["<z>"]),
+    "parts of a turn end alike": (
+        turns("{% if m.reasoning %}<a>{{ m.reasoning }}<p>{% endif %}<a>{{ m.content }}<p><z>"),
+        ["<z>"],
+    ),
+    "only closer also ends reasoning": (
+        turns("{% if m.reasoning %}<a>{{ m.reasoning }}<p>{% endif %}<a>{{ m.content }}<p>"),
+        [],
+    ),
+    "needs a variable": ("{{ 'Tools: ' + functions }}" + chatml("<z>", "<a>"), ["<z>"]),
+    "needs a system message": (
+        "{% if messages[0].role != 'system' %}{{ raise_exception('no') }}{% endif %}" + chatml("<z>", "<a>"),
+        ["<z>"],
+    ),
+    "needs content parts": (turns("<a>{% for p in m.content %}{{ p.text }}{% endfor %}<z>"), ["<z>"]),
+    "generation tag": (turns("<a>{% generation %}{{ m.content }}<z>{% endgeneration %}"), ["<z>"]),
+    "closer built from pieces": (turns("<a>{{ m.content }}{{ '<' ~ 'z' ~ '>' }}"), ["<z>"]),
+    "names in a comment or dead branch": ("{# <y> #}{% if false %}<x>{% endif %}" + chatml("<z>", "<a>"), ["<z>"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_stop_set(bench, name):
+    template, expected = CASES[name]
+    markers = dict.fromkeys(["<E>", "<B>", "<z>", *re.findall(r"<[|/]?\w+\|?>|\[/?[gI]\w+\]", template)])
+    model = Model(*markers, eos="<E>", bos="<B>", template=template)
+    assert set(bench.contract(model).stop) == {model["<E>"], *model.ids(*expected)}
+
+
+def test_stopping_on_one_token_that_always_comes_is_enough(bench):
+    model = Model("<a>", "<z>", "<E>", eos="<E>", template=CASES["closer then eos"][0])
+    assert bench.findings(model) == {}
+
+
+def test_a_closing_tag_inside_the_closer_is_left_alone(bench):
+    template = turns("<a>{{ m.content }}{% if m.role == 'assistant' %}</answer>{{ eos_token }}{% endif %}")
+    model = Model("<a>", ("</answer>", USER_DEFINED), "<E>", eos="<E>", template=template)
+    assert bench.contract(model).stop == model.ids("<E>")
+
+
+def test_the_tool_template_decides_the_tool_call(bench):
+    raw = {"tokenizer.chat_template.tool_use": (CASES["tool call closer"][0], 8)}
+    model = Model("<a>", "<z>", "<m>", eos="<z>", template=chatml("<z>", "<a>"), raw=raw)
+    assert bench.contract(model).stop == model.ids("<z>", "<m>")
+
+
+def test_a_closer_that_is_no_token(bench):
+    assert bench.findings(Model("<E>", eos="<E>", template=chatml())) == {"marker-absent": "warning"}
+    assert bench.findings(Model("<E>", eos="<E>", template=CASES["plain text"][0])) == {}
+
+
+HOSTILE = {
+    "does not parse": "{% for %}",
+    "does not finish": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    "runs out of memory": "{% set n = namespace(s='x') %}{% for a in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+    "recurses": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+    "writes more than": "{% for a in range(99999) %}{{ messages }}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("cause", HOSTILE)
+def test_a_hostile_template_costs_only_its_own_check(bench, cause):
+    report = endmark.check(bench.file(never_stops(template=HOSTILE[cause], eot=9999)))
+    assert found(report, "error", "warning") == {"id-out-of-range": "error", "template-broken": "warning"}
+    assert [skipped.check for skipped in report.skipped if cause in skipped.reason] == ["chat-template"]
+
+
+def test_the_parent_watches_memory_where_the_kernel_does_not(monkeypatch):
+    monkeypatch.setattr(render, "_KERNEL_LIMITS_MEMORY", False)
+    monkeypatch.setattr(render.subprocess.Popen, "__init__", without_kernel_limit(render.subprocess.Popen.__init__))
+    monkeypatch.setattr(render, "MAX_MEMORY_BYTES", 100 << 20)
+    hoard = "{% set s = 'x' * 200000000 %}" + HOSTILE["does not finish"]
+    assert render.render_probes({"default": hoard}).failure == "it runs out of memory"
+
+
+def without_kernel_limit(start):
+    def patched(self, command, **options):
+        script = f"import runpy, sys; sys.platform = 'other'; runpy.run_path({command[-1]!r}, run_name='__main__')"
+        start(self, [*command[:-1], "-c", script], **options)
+
+    return patched
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["chatml", "{{ messages | an_engines_own_filter }}", "{{ 1 / 0 }}", "{{ 'x' }}", "{" * 2**21],
+    ids=range(5),
+)
+def test_a_template_that_shows_nothing_is_skipped_without_blame(bench, template):
+    report = endmark.check(bench.file(never_stops(template=template)))
+    assert (report.findings, [skipped.check for skipped in report.skipped]) == ((), ["chat-template"])
+
+
+def test_a_template_cannot_reach_the_machine(bench, tmp_path):
+    proof = tmp_path / "escaped"
+    template = "{{ cycler.__init__.__globals__.os.mkdir(PATH) }}".replace("PATH", repr(str(proof)))
+    assert endmark.check(bench.file(never_stops(template=template))).skipped
+    assert not proof.exists()
