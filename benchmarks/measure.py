@@ -1,5 +1,6 @@
 """Shared by the benchmarks: the tests' engines and models, and the cost of a whole process."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -10,6 +11,8 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+# As pip does on installing; an editable install may never have been compiled.
+compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
 ENDMARK = str(Path(sys.executable).with_name("endmark"))
 # A child's peak memory starts at its parent's, so a small process does the starting.
 _STARTER = """

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property
+from itertools import compress
 
 from endmark.text import excerpt, listed
 
@@ -22,16 +23,19 @@ class TokenType(IntEnum):
 MARKER = re.compile(r"<(?!0x..>)(?=[^<>]{0,64}\w)[^<>\s]{1,64}>|\[(?=[^\[\]]{0,64}\w\w)[^\[\]\s]{2,64}\]")
 
 # The types that an engine looks for in a prompt before it splits the rest.
-_MATCHED_WHOLE = frozenset({TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED})
+_MATCHED_WHOLE = frozenset(map(int, (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)))
+_MAX_SEARCHES = 16
 
 
 class Vocabulary:
     """Tokens by id and by text. Texts stay bytes, because few of them are ever looked at."""
 
-    def __init__(self, tokens: Sequence[bytes], types: Sequence[int], ids: dict[bytes, int] | None = None) -> None:
+    def __init__(self, tokens: Sequence[bytes], types: Sequence[int], texts: frozenset[bytes] | None = None) -> None:
         self.tokens = tokens
         self.types = types
-        self._ids = dict(zip(tokens, range(len(tokens)), strict=True)) if ids is None else ids
+        # A set and a few searches cost half of what a dict of every token does.
+        self._texts = frozenset(tokens) if texts is None else texts
+        self._found: dict[bytes, int] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -40,10 +44,21 @@ class Vocabulary:
         return token is not None and 0 <= token < len(self.tokens)
 
     def retyped(self, types: Sequence[int]) -> "Vocabulary":
-        return Vocabulary(self.tokens, types, self._ids)
+        return Vocabulary(self.tokens, types, self._texts)
 
     def find(self, text: str) -> int | None:
-        return self._ids.get(text.encode(errors="replace"))
+        wanted = text.encode(errors="replace")
+        if wanted not in self._texts:
+            return None
+        if text in self.matched_whole:
+            return self.matched_whole[text]
+        if wanted not in self._found:
+            few = len(self._found) < _MAX_SEARCHES
+            self._found |= {wanted: self.tokens.index(wanted)} if few else self._all_ids()
+        return self._found[wanted]
+
+    def _all_ids(self) -> dict[bytes, int]:
+        return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
 
     def find_all(self, texts: Iterable[str]) -> list[int]:
         return [token for text in texts if (token := self.find(text)) is not None]
@@ -74,13 +89,14 @@ class Vocabulary:
     @cached_property
     def matched_whole(self) -> dict[str, int]:
         """The tokens that are never split when a prompt spells them."""
-        types = self.types[: len(self.tokens)]
-        return {self.text(token): token for token, kind in enumerate(types) if kind in _MATCHED_WHOLE}
+        whole = compress(range(len(self.tokens)), map(_MATCHED_WHOLE.__contains__, self.types))
+        return {self.text(token): token for token in whole}
 
     @cached_property
     def duplicate(self) -> tuple[int, int] | None:
         """Two ids with one text. Empty tokens do not count, as llama.cpp names them by their id."""
-        if len(self._ids) == len(self.tokens):
+        if len(self._texts) == len(self.tokens):
             return None
-        pairs = ((token, self._ids[text]) for token, text in enumerate(self.tokens) if text)
+        ids = self._all_ids()
+        pairs = ((token, ids[text]) for token, text in enumerate(self.tokens) if text)
         return next((pair for pair in pairs if pair[0] != pair[1]), None)

@@ -45,7 +45,10 @@ SPELLED = re.compile(r"<[^<>\s{}'+~]{1,40}>|\[/?[A-Z_]{3,}\]|\[gMASK\]|\[e~\[|\]
 def check_template(path, tmp_path, tag_type):
     template = path.read_text(encoding="utf-8")
     ends = next((ends for part, ends in ENDS.items() if re.search(part, path.name)), ["<|im_end|>"])
-    spelled = dict.fromkeys([EOS, "<|some-bos|>", *ends, *SPELLED.findall(template)])
+    # Solar Open's vocabulary has <|flush|>, which its template never writes.
+    spelled = dict.fromkeys(
+        [EOS, "<|some-bos|>", *["<|flush|>"] * ("Solar" in path.name), *ends, *SPELLED.findall(template)]
+    )
     is_tag = re.compile(r"</?[a-z_]+>").fullmatch
     tokens = [(text, tag_type if is_tag(text) and text not in ends else CONTROL) for text in spelled]
     model = Model(*tokens, bos="<|some-bos|>", eos=EOS, template=template)

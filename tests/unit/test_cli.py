@@ -1,11 +1,13 @@
 """Output, exit codes and failures of the command line."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 import endmark
+from endmark.rules.catalogue import RULES
 from support.command import assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
 from support.retrievers import bert
@@ -90,5 +92,6 @@ def test_every_rule_is_documented():
     root = Path(__file__).parents[2]
     code = "".join(path.read_text(encoding="utf-8") for path in (root / "src/endmark/rules").glob("*.py"))
     assigned = "".join(re.findall(r'\brule ?= ?.*|\("prefix-.*', code))
-    documented = re.findall(r"^### (\S+)", (root / "docs/rules.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', assigned)) == set(documented)
+    assert set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', assigned)) == set(RULES)
+    page = runpy.run_path(root / "docs/write_rules.py")["page"]()
+    assert (root / "docs/rules.md").read_text(encoding="utf-8") == page

@@ -1,12 +1,13 @@
 """The end of a turn, found by rendering."""
 
 import re
+import subprocess
 
 import pytest
 
 import endmark
-from endmark.template import render
-from support.bench import found
+from endmark.template import process, render
+from support.command import run_json
 from support.headers import USER_DEFINED, Model, chatml, never_stops
 from support.templates import CALLS, HARMONY, INSTRUCT, OPENERS, turns
 
@@ -96,15 +97,21 @@ HOSTILE = {
 
 @pytest.mark.parametrize("cause", HOSTILE)
 def test_a_hostile_template_costs_only_its_own_check(bench, cause):
-    report = endmark.check(bench.file(never_stops(template=HOSTILE[cause], eot=9999)))
-    assert found(report, "error", "warning") == {"id-out-of-range": "error", "template-broken": "warning"}
-    assert [skipped.check for skipped in report.skipped if cause in skipped.reason] == ["chat-template"]
+    report = run_json("check", bench.file(never_stops(template=HOSTILE[cause], eot=9999)))["models"][0]
+    assert [finding["rule"] for finding in report["findings"]] == ["id-out-of-range", "template-broken"]
+    assert [skipped["check"] for skipped in report["skipped"] if cause in skipped["reason"]] == ["chat-template"]
+
+
+@pytest.mark.parametrize("cause", HOSTILE)
+def test_the_limits_hold_where_a_process_cannot_fork(monkeypatch, cause):
+    monkeypatch.setattr(process, "_can_fork", lambda: False)
+    assert cause in render.render_probes({"default": HOSTILE[cause]}).failure
 
 
 def test_the_parent_watches_memory_where_the_kernel_does_not(monkeypatch):
-    monkeypatch.setattr(render, "_KERNEL_LIMITS_MEMORY", False)
-    monkeypatch.setattr(render.subprocess.Popen, "__init__", without_kernel_limit(render.subprocess.Popen.__init__))
-    monkeypatch.setattr(render, "MAX_MEMORY_BYTES", 100 << 20)
+    monkeypatch.setattr(process, "_can_fork", lambda: False)
+    monkeypatch.setattr(process, "MAX_MEMORY_BYTES", 100 << 20)
+    monkeypatch.setattr(subprocess.Popen, "__init__", without_kernel_limit(subprocess.Popen.__init__))
     hoard = "{% set s = 'x' * 200000000 %}" + HOSTILE["does not finish"]
     assert render.render_probes({"default": hoard}).failure == "it runs out of memory"
 

@@ -1,36 +1,54 @@
-"""Puts the commands together, and turns failures into one line and an exit status."""
+"""Puts the commands together, and turns failures into one line and an exit status.
 
+It uses argparse because importing and running typer costs half of what llama.cpp needs to load a vocabulary.
+"""
+
+import gc
 import io
+import os
 import signal
 import sys
-from typing import Annotated
+from argparse import ArgumentParser
+from importlib import import_module
+from typing import NoReturn
 
-from typer import Exit, Option, Typer, echo
-
-from endmark.cli import models
 from endmark.cli.output import print_failure
-from endmark.errors import EndmarkError
+from endmark.errors import EndmarkError, UsageError
 
-app = Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (models.show, models.check, models.fix):
-    app.command()(command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        echo(f"endmark {version('endmark')}")
-        raise Exit
+# Each is a module with `configure` and `run`, imported only when it is wanted.
+_COMMANDS = ("show", "check", "fix")
+_STATUSES = "exit status: 0 no error; 1 an error was found or remains; 2 the input or the call is unusable"
 
 
-@app.callback()
-def _top(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Make GGUF models start and end on the right tokens, in any engine."""
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def whole_parser() -> ArgumentParser:
+    from importlib.metadata import version
+
+    description = "Make GGUF models start and end on the right tokens, in any engine."
+    parser = _Parser(prog="endmark", description=description, epilog=_STATUSES, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"endmark {version('endmark')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = import_module(f"endmark.cli.{name}")
+        module.configure(commands.add_parser(name, help=module.__doc__))
+    return parser
+
+
+def _run(words: list[str]) -> int:
+    if not words or words[0] not in _COMMANDS:
+        whole_parser().parse_args(words or ["--help"])
+        raise UsageError("the command must come first; see endmark --help")
+    module = import_module(f"endmark.cli.{words[0]}")
+    parser = _Parser(prog=f"endmark {words[0]}", description=module.__doc__, epilog=_STATUSES, allow_abbrev=False)
+    module.configure(parser)
+    parse = parser.parse_args if "--" in words else parser.parse_intermixed_args
+    status: int = module.run(parse(words[1:]))
+    sys.stdout.flush()
+    return status
 
 
 def main() -> None:
@@ -40,7 +58,14 @@ def main() -> None:
     # Unwinding, unlike the default of dying at once, removes a half-written file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(prog_name="endmark")
+        status = _run(sys.argv[1:])
     except EndmarkError as error:
         print_failure(error)
-        sys.exit(2)
+        status = 2
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
+        status = 141
+    gc.freeze()  # Collecting at exit would be a tenth of a whole check.
+    sys.exit(status)

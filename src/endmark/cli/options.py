@@ -1,51 +1,56 @@
 """Arguments that several commands share."""
 
-from enum import StrEnum
-from typing import Annotated
-
-from typer import Argument, Option
+from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from endmark.engines.profiles import ENGINES, OLDER_BUILDS
 from endmark.errors import UsageError
 from endmark.text import excerpt
 
 
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
+def add_model(parser: ArgumentParser, many: bool = False) -> None:
+    """MODEL, and the options that say how to read it."""
+    help_text = "a GGUF file, or a source model's folder or hub name"
+    parser.add_argument("model", metavar="MODEL", nargs="+" if many else None, help=help_text)
+    add_evidence(parser)
 
 
-Model = Annotated[
-    str,
-    Argument(metavar="MODEL", help="A GGUF file, or a source model's folder or hub name.", show_default=False),
-]
-Source = Annotated[
-    str | None,
-    Option("--source", metavar="S", help="The model that the GGUF came from: a folder or a hub name."),
-]
-Revision = Annotated[str | None, Option("--revision", metavar="REV", help="A branch, tag or commit on the hub.")]
-Engines = Annotated[
-    list[str] | None,
-    Option(
-        "--engine",
-        metavar="E",
-        help=f"An engine that must be right; may be repeated. {', '.join(ENGINES + OLDER_BUILDS)}.",
-        show_default=ENGINES[0],
-    ),
-]
-Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Your word on a token or pooling key, such as eot='<|end|>'."),
-]
-OutputFormat = Annotated[Format, Option("--format", help="For people or for programs.")]
+def add_evidence(parser: ArgumentParser) -> None:
+    parser.add_argument("--source", metavar="S", help="the model that the GGUF came from: a folder or a hub name")
+    parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
+    parser.add_argument(
+        "--set",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="your word on a token or pooling key, such as eot='<|end|>'; may be repeated",
+    )
 
 
-def overrides(settings: list[str] | None) -> dict[str, str]:
-    parsed: dict[str, str] = {}
-    for setting in settings or ():
+def add_engines(parser: ArgumentParser) -> None:
+    names = ", ".join(ENGINES + OLDER_BUILDS)
+    help_text = f"an engine that must be right, by default the first of: {names}; may be repeated"
+    parser.add_argument("--engine", metavar="E", action="append", default=[], help=help_text)
+
+
+def add_format(parser: ArgumentParser, *further: str) -> None:
+    parser.add_argument("--format", choices=("text", "json", *further), default="text", help="text by default")
+
+
+def evidence(arguments: Namespace) -> dict[str, Any]:
+    """The options of `add_evidence`, as the API takes them."""
+    overrides: dict[str, str] = {}
+    for setting in arguments.set:
         key, equals, value = setting.partition("=")
         if not equals or not value:
             raise UsageError(f"--set takes KEY=VALUE, not {excerpt(setting)}")
-        if parsed.setdefault(key, value) != value:
+        if overrides.setdefault(key, value) != value:
             raise UsageError(f"--set gives {excerpt(key)} two different values")
-    return parsed
+    return {"source": arguments.source, "revision": arguments.revision, "overrides": overrides}
+
+
+def repeated_flags(arguments: Namespace) -> list[str]:
+    """The options that a follow-up command must repeat to see the model the same way."""
+    given = {"--source": [arguments.source], "--revision": [arguments.revision]}
+    given |= {"--engine": arguments.engine, "--set": arguments.set}
+    return [word for flag, values in given.items() for value in values if value for word in (flag, value)]

@@ -3,33 +3,38 @@
 import json
 import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from typer import echo
-
 from endmark.repair.copy import Progress
+from endmark.report.style import unstyled
 
 
 def print_lines(lines: Iterable[str]) -> None:
+    # Of Windows' consoles, only Windows Terminal is sure to know the codes.
+    capable = "WT_SESSION" in os.environ if sys.platform == "win32" else os.environ.get("TERM") != "dumb"
+    coloured = capable and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for line in lines:
-        echo(line, color=False if os.environ.get("NO_COLOR") else None)
+        print(line if coloured else unstyled(line))
 
 
 def print_json(document: Any) -> None:
-    echo(json.dumps(document, indent=2))
+    print(json.dumps(document, indent=2))
 
 
 def print_failure(error: Exception) -> None:
-    echo(f"endmark: {error}", err=True)
+    print(f"endmark: {error}", file=sys.stderr)
 
 
 def command_line(words: list[str]) -> str:
     """A command that can be pasted into this system's shell."""
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    if sys.platform == "win32":
+        from subprocess import list2cmdline
+
+        return list2cmdline(words)
+    return shlex.join(words)
 
 
 @contextmanager

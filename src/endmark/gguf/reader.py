@@ -4,6 +4,7 @@ import struct
 from typing import Protocol
 
 from endmark.errors import ModelError
+from endmark.gguf import keys
 from endmark.gguf.header import MAGIC, PREAMBLE_SIZE, Field, Header, aligned
 from endmark.gguf.strings import read_strings
 from endmark.gguf.tensors import Tensor
@@ -58,7 +59,7 @@ class _Reader:
             self._place = f"key {excerpt(key)}"
             if key in fields:
                 raise self._error(f"damaged: {self._place} appears twice")
-            fields[key] = Field(self._value(self._type(), depth=0), self._flush())
+            fields[key] = Field(self._value(self._type(), depth=0, split=key == keys.TOKENS), self._flush())
         self._place = "the tensor table"
         tensors = tuple(self._tensor() for _ in range(tensor_count))
         alignment = self._alignment(fields.get("general.alignment"))
@@ -83,7 +84,7 @@ class _Reader:
             raise self._error(f"GGUF version {version} is not supported, only 2 and 3")
         return version, tensor_count, key_count
 
-    def _value(self, kind: ValueType, depth: int) -> Value:
+    def _value(self, kind: ValueType, depth: int, split: bool = False) -> Value:
         if kind is ValueType.STRING:
             return Value(kind, self._take(self._number("Q")).decode(errors="replace"))
         if kind is not ValueType.ARRAY:
@@ -91,7 +92,7 @@ class _Reader:
         item_type, count = self._type(), self._number("Q")
         self._require(count, "items", _SMALLEST_ITEM[item_type], MAX_ARRAY_ITEMS)
         if item_type is ValueType.STRING:
-            return Value(kind, read_strings(self._take, count, self._order), item_type)
+            return Value(kind, read_strings(self._take, count, self._order, split), item_type)
         if item_type is ValueType.ARRAY:
             self._nested_arrays += count
             if depth == _MAX_NESTING or self._nested_arrays > _MAX_NESTED_ARRAYS:

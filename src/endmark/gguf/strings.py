@@ -2,11 +2,14 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from io import BytesIO
 
 from endmark.gguf.values import ByteOrder
 
 _LENGTH_SIZE = 8
+_PIECE_SIZE = 1 << 18
 
 
 class Strings:
@@ -25,36 +28,42 @@ class Strings:
 
     @cached_property
     def items(self) -> list[bytes]:
-        encoded = b"".join(self.pieces)
-        length_at = struct.Struct(self._order + "Q").unpack_from
-        items = []
-        end = 0
-        for _ in range(self._count):
-            start = end + _LENGTH_SIZE
-            end = start + length_at(encoded, end)[0]
-            items.append(encoded[start:end])
-        return items
+        return read_strings(BytesIO(b"".join(self.pieces)).read, self._count, self._order, split=True).items
 
 
-def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder) -> Strings:
-    """Read `count` strings in a few large pieces, and not one byte after them.
+def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, split: bool) -> Strings:
+    """Read `count` strings in large pieces, and not one byte after them.
 
-    Every string still to come has a length field, so that many bytes can be taken at once.
+    Every string still to come has a length field, so that many bytes can always be taken.
     """
     length_at = struct.Struct(order + "Q").unpack_from
     pieces: list[bytes] = []
+    items: list[bytes] = []
+    keep = items.append
     window = b""
-    position = 0
     remaining = count
-    while missing := position + remaining * _LENGTH_SIZE - len(window):
-        pieces.append(take(missing))
-        window, position = window[position:] + pieces[-1], max(0, position - len(window))
-        walked = 0
-        try:
-            for walked in range(remaining):  # noqa: B007
-                position += _LENGTH_SIZE + length_at(window, position)[0]
+    while remaining:
+        pieces.append(take(min(remaining * _LENGTH_SIZE - len(window), _PIECE_SIZE)))
+        window += pieces[-1]
+        end = walked = 0
+        # The loop is written twice because it is the hot spot. It ends when a length lies past the window.
+        with suppress(struct.error, OverflowError):
+            if split:
+                for walked in range(remaining):  # noqa: B007
+                    start = end + _LENGTH_SIZE
+                    end = start + length_at(window, end)[0]
+                    keep(window[start:end])
+            else:
+                for walked in range(remaining):  # noqa: B007
+                    end += _LENGTH_SIZE + length_at(window, end)[0]
             walked = remaining
-        except (struct.error, OverflowError):
-            pass  # The next length lies past the window.
         remaining -= walked
-    return Strings(pieces, count, order)
+        if end > len(window):
+            pieces.append(take(end - len(window)))
+            if split:
+                items[-1] += pieces[-1]
+        window = window[end:]
+    strings = Strings(pieces, count, order)
+    if split:
+        strings.items = items
+    return strings

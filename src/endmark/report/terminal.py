@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from typer import style
-
 from endmark.api import Description, Repair, Report
 from endmark.contract import GENERATORS, Contract
 from endmark.findings import SEVERITIES, Finding
+from endmark.report.style import style
 from endmark.text import counted, excerpt, printable
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -24,16 +23,16 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(len(rows[0]) - 1)]
     for index, row in enumerate(rows):
         line = "  ".join([*(cell.ljust(width) for cell, width in zip(row[:-1], widths, strict=False)), row[-1]])
-        yield style(line, bold=True) if index == 0 else line.rstrip()
+        yield style(line, "bold") if index == 0 else line.rstrip()
 
 
 def description_lines(description: Description) -> Iterator[str]:
     contract, fields = description.contract, _FIELDS[description.kind]
-    yield style(printable(description.model), bold=True)
+    yield style(printable(description.model), "bold")
     for field in ("kind", *fields):
         value = description.kind if field == "kind" else _value(contract, field, description)
         yield f"  {field:<8} {value}"
-        yield from (style(f"{'':13}{printable(str(item))}", dim=True) for item in description.evidence[field])
+        yield from (style(f"{'':13}{printable(str(item))}", "dim") for item in description.evidence[field])
     if description.source_hint:
         yield f"  hint     the file's base model is {excerpt(description.source_hint)}; --source takes its origin"
     yield ""
@@ -63,11 +62,11 @@ def _tokens(items: Iterable[int | str], names: Description | None) -> str:
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
-    label = style(f"{finding.severity}[{finding.rule}]", fg=_COLOURS[finding.severity], bold=True)
-    yield f"{label} {style(printable(finding.summary), bold=True)}"
+    label = style(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity], "bold")
+    yield f"{label} {style(printable(finding.summary), 'bold')}"
     yield f"  {printable(finding.evidence)}"
     if finding.cure:
-        yield f"  {style('fix', fg='green') if finding.fixable else 'help'}: {printable(finding.cure)}"
+        yield f"  {style('fix', 'green') if finding.fixable else 'help'}: {printable(finding.cure)}"
 
 
 def tally(report: Report) -> str:
@@ -80,7 +79,7 @@ def report_lines(report: Report, fix_command: str | None = None) -> Iterator[str
         yield from finding_lines(finding)
         yield ""
     yield from (f"skipped[{skipped.check}] {printable(skipped.reason)}" for skipped in report.skipped)
-    yield f"{style(printable(report.model), bold=True)}: {tally(report)}"
+    yield f"{style(printable(report.model), 'bold')}: {tally(report)}"
     if fix_command and any(finding.fixable for finding in report.findings):
         yield f"To repair: {printable(fix_command)}"
 
@@ -88,7 +87,7 @@ def report_lines(report: Report, fix_command: str | None = None) -> Iterator[str
 def repair_lines(repair: Repair) -> Iterator[str]:
     name = printable(repair.before.model)
     yield f"{name}: {counted(len(repair.edits), 'edit')}" if repair.edits else f"{name}: nothing to edit"
-    yield from (f"  {style(printable(edit), fg='green')}" for edit in repair.edits)
+    yield from (f"  {style(printable(edit), 'green')}" for edit in repair.edits)
     yield ""
     for finding in repair.after.findings:
         yield from finding_lines(finding)

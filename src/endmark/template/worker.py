@@ -3,12 +3,13 @@
 It is started as a bare script and imports nothing from endmark, which keeps it quick to start.
 """
 
+import gc
 import json
 import re
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 _MAX_OUTPUT_CHARACTERS = 1 << 18
 _MAX_UNDEFINED_VARIABLES = 8
@@ -93,11 +94,7 @@ def _run_probe(template: Any, probe: dict[str, Any]) -> dict[str, Any]:
     return {"probe": probe["name"], "failure": failures[0] if failures else "it leaves out the messages"}
 
 
-def _report(result: dict[str, Any]) -> None:
-    print(json.dumps(result), flush=True)
-
-
-def _run(job: dict[str, Any]) -> None:
+def _results(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     from jinja2 import TemplateAssertionError, TemplateSyntaxError
 
     environment = _environment()
@@ -107,31 +104,40 @@ def _run(job: dict[str, Any]) -> None:
             text = job["tool_template"] if probe["uses_tools"] else job["template"]
             if text not in compiled:
                 compiled[text] = environment.from_string(text)
-            _report(_run_probe(compiled[text], probe))
+            yield _run_probe(compiled[text], probe)
     except TemplateAssertionError as error:
-        _report({"failure": f"it needs an engine's own extension: {str(error.message)[:200]}"})
+        yield {"failure": f"it needs an engine's own extension: {str(error.message)[:200]}"}
     except TemplateSyntaxError as error:
-        _report({"broken": f"it does not parse: line {error.lineno}: {str(error.message)[:200]}"})
+        yield {"broken": f"it does not parse: line {error.lineno}: {str(error.message)[:200]}"}
     except MemoryError:
-        _report({"broken": "it runs out of memory"})
+        yield {"broken": "it runs out of memory"}
     except (RecursionError, SyntaxError):
-        _report({"broken": "it nests or recurses too deeply"})
+        yield {"broken": "it nests or recurses too deeply"}
     except _OutputTooLong:
-        _report({"broken": f"it writes more than {_MAX_OUTPUT_CHARACTERS:,} characters for three messages"})
+        yield {"broken": f"it writes more than {_MAX_OUTPUT_CHARACTERS:,} characters for three messages"}
 
 
-def _main() -> None:
-    job = json.load(sys.stdin)
-    sys.path[:] = job["path"]
+def _limit(memory: int, seconds: int) -> None:
     if sys.platform == "linux":
         import resource
 
+        with open("/proc/self/statm") as sizes:  # noqa: PTH123
+            memory += int(sizes.read().split()[0]) * resource.getpagesize()
         # The processor limit ends a loop even if the parent was killed before it could.
-        for limit, most in (resource.RLIMIT_AS, job["memory"]), (resource.RLIMIT_CPU, job["seconds"] + 1):
+        for limit, most in (resource.RLIMIT_AS, memory), (resource.RLIMIT_CPU, seconds + 1):
             inherited = resource.getrlimit(limit)[1]
             resource.setrlimit(limit, (most if inherited < 0 else min(most, inherited),) * 2)
-    _run(job)
+
+
+def run(job: dict[str, Any], output: TextIO) -> None:
+    """Only for a process of its own, which it puts under the job's limits."""
+    _limit(job["memory"], job["seconds"])
+    gc.disable()
+    for result in _results(job):
+        print(json.dumps(result), file=output, flush=True)
 
 
 if __name__ == "__main__":
-    _main()
+    _job = json.load(sys.stdin)
+    sys.path[:] = _job["path"]
+    run(_job, sys.stdout)

@@ -1,0 +1,29 @@
+"""Writes docs/rules.md from the catalogue of rules. A test fails when the page is out of date."""
+
+import textwrap
+from pathlib import Path
+
+from endmark.rules.catalogue import RULES
+
+INTRODUCTION = """\
+# Rules
+
+A fault in a chosen engine is an `error`. A fault only in another engine is a `warning`, and so is a doubt,
+which is never repaired automatically. The rest is a `note`. A limit that an engine has for every model is
+reported only when that engine is chosen. Older builds of llama.cpp are looked at only when chosen, and so are
+vLLM and transformers for an embedder or reranker.
+
+For a source model by itself, the rules run on the header that the converter would write. What conversion will
+lose is then a warning, and only an answer that will not stop is an error.
+
+`python docs/write_rules.py` writes this page.
+"""
+
+
+def page():
+    entries = (f"\n### {name}\n\n{textwrap.fill(' '.join(rule), 112)}\n" for name, rule in RULES.items())
+    return INTRODUCTION + "".join(entries)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("rules.md").write_text(page(), encoding="utf-8")
