@@ -1,5 +1,7 @@
 """`check` and `fix` beside llama-tokenize, gguf-dump and cp. Needs Linux and 20 GB of scratch space."""
 
+import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -65,6 +67,39 @@ def copying(folder):
     row("(`fix -o` less one `check`) / `cp`, wall time, 4 GiB", f"{ratio:.2f} (`cp`: {copy.wall:.1f} s)", "1.2")
     row("`fix -o`, peak memory, 4 GiB and no tensors", f"{fix.megabytes:.0f} and {costs['small'].megabytes:.0f} MB")
     heavy.unlink()
+    output.unlink(missing_ok=True)
+
+
+def repairing_in_place(folder, write):
+    paths = {
+        "small": write(folder / "small.gguf", gibibytes=1 / 64),
+        "large": write(folder / "large.gguf", gibibytes=8),
+    }
+
+    def restore(name):
+        once([ENDMARK, "undo", paths[name]], statuses=(0, 2))
+
+    def evict_and_restore(name):
+        with paths[name].open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        restore(name)
+
+    def restore_and_read(name):
+        restore(name)
+        once(["cksum", paths[name]])
+
+    for state, before in ("on disk", evict_and_restore), ("all in the page cache", restore_and_read):
+        costs = side_by_side({name: [ENDMARK, "fix", path, "--in-place"] for name, path in paths.items()}, 3, before)
+        ratio = f"{costs['large'].wall / costs['small'].wall:.2f} ({costs['large'].wall:.2f} s)"
+        row(f"`fix --in-place`, adding a key, 8 GiB / 16 MiB, wall time, {state}", ratio, "2")
+    paths["large"].unlink()
+
+
+def checking_a_folder(folder):
+    (fleet := folder / "fleet").mkdir()
+    paths = [shutil.copy(folder / "small.gguf", fleet / f"{number}.gguf") for number in range(100)]
+    separate = sum(once([ENDMARK, "check", path]).cpu for path in paths)
+    row("`check` of a folder of 100 / 100 runs, CPU", f"1/{separate / once([ENDMARK, 'check', fleet]).cpu:.0f}", "1/5")
 
 
 if __name__ == "__main__":
@@ -81,3 +116,5 @@ if __name__ == "__main__":
         print("| Measure | Result | Bound |\n|---|---|---|")
         checking(Path(scratch), write)
         copying(Path(scratch))
+        repairing_in_place(Path(scratch), write)
+        checking_a_folder(Path(scratch))

@@ -3,7 +3,9 @@
 The names listed here are the public API. Everything in the submodules is private.
 """
 
-from endmark.api import Description, Repair, Report, check, fix, show
+from endmark.api.checking import Report, check, check_all
+from endmark.api.describing import Description, show
+from endmark.api.fixing import Repair, fix, undo
 from endmark.contract import Contract, Evidence
 from endmark.errors import EndmarkError
 from endmark.findings import Finding, Skipped
@@ -18,6 +20,8 @@ __all__ = [
     "Report",
     "Skipped",
     "check",
+    "check_all",
     "fix",
     "show",
+    "undo",
 ]

@@ -14,6 +14,26 @@ class ModelError(EndmarkError):
     """The model cannot be found, fetched or read."""
 
 
+class NotAModel(ModelError):
+    """A sound GGUF that has no token contract, such as a projector."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"{name}: {cause}")
+        self.cause = cause
+
+
+class FileChanged(ModelError):
+    """The file changed between two reads."""
+
+
+class RepairInterrupted(ModelError):
+    """A repair in place has begun and not ended."""
+
+
+class InPlaceRefused(EndmarkError):
+    """Changing this file where it lies would do harm. A copy can be repaired."""
+
+
 class SourceError(EndmarkError):
     """A source model cannot be found, fetched or read, or belongs to another model."""
 

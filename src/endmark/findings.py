@@ -23,6 +23,11 @@ class Finding:
     """Whether `fix`, with the same source and engines, removes this finding."""
 
     @property
+    def rank(self) -> int:
+        """For sorting, the most severe first."""
+        return SEVERITIES.index(self.severity)
+
+    @property
     def message(self) -> str:
         return f"{self.summary}: {self.evidence}"
 

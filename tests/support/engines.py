@@ -82,3 +82,16 @@ def vocabulary_oracle(include, library):
         return json.loads(result.stdout) if result.returncode == 0 else None
 
     return ask
+
+
+@contextmanager
+def ollama(home, **settings):
+    """A server with a store of its own. The client's `create` takes a name and a Modelfile."""
+    program, port = conda_package("ollama", "ollama=0.24.0=cpu*", "ollama") / "bin" / "ollama", free_port()
+    own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": f"127.0.0.1:{port}"}
+    env = os.environ | own | {"OLLAMA_NO_CLOUD": "1"} | settings
+    with running([program, "serve"], port, "/", env=env) as client:
+        client.create = lambda name, modelfile: subprocess.run(
+            [program, "create", name, "-f", modelfile], env=env, check=True, capture_output=True
+        )
+        yield client

@@ -117,3 +117,18 @@ def changed_keys(before, after):
     old, new = read_values(before), read_values(after)
     changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
     return {key.removeprefix("tokenizer.ggml."): new[key][1] if key in new else None for key in changed}
+
+
+def write_split(model, path):
+    """One tensor in each part."""
+    model.write(path, split_max_tensors=1)
+    return sorted(path.parent.glob(f"{path.stem}-*-of-*.gguf"))
+
+
+def write_other(path, arch, **strings):
+    """A GGUF that is no language model."""
+    writer = gguf.GGUFWriter(path, arch)
+    for key, value in strings.items():
+        writer.add_string(f"general.{key}", value)
+    finish(writer)
+    return path

@@ -2,13 +2,15 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import endmark
 from endmark.rules.catalogue import RULES
-from support.command import assert_refused, run, run_json
+from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
 from support.retrievers import bert
 
@@ -84,14 +86,23 @@ def test_unusable_calls(bench, tmp_path):
     assert_refused(run("fix", bench.source(healthy_chat())), "convert it first")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_to_a_full_disk(bench):
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(
+            [*ENDMARK, "check", bench.file(never_stops())], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (result.returncode, result.stderr) == (2, "endmark: cannot write the output: no space left on device\n")
+
+
 def test_the_public_names():
     assert all(getattr(endmark, name).__doc__ for name in endmark.__all__)
 
 
 def test_every_rule_is_documented():
     root = Path(__file__).parents[2]
-    code = "".join(path.read_text(encoding="utf-8") for path in (root / "src/endmark/rules").glob("*.py"))
-    assigned = "".join(re.findall(r'\brule ?= ?.*|\("prefix-.*', code))
-    assert set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', assigned)) == set(RULES)
+    code = "".join(path.read_text(encoding="utf-8") for path in (root / "src/endmark").rglob("*.py"))
+    assigned = "".join(re.findall(r'\brule ?= ?.*|\("prefix-.*|"repair-[a-z]+"', code))
+    assert {"unreadable", *re.findall(r'"([a-z]+(?:-[a-z]+)+)"', assigned)} == set(RULES)
     page = runpy.run_path(root / "docs/write_rules.py")["page"]()
     assert (root / "docs/rules.md").read_text(encoding="utf-8") == page

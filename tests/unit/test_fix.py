@@ -129,6 +129,11 @@ def test_set_outranks_the_source_and_the_family(bench):
     assert bench.contract(model, overrides={"eos": "<|im_end|>"}, **options).suffix == (261,)
 
 
+def test_set_says_which_stop_it_displaces(bench):
+    repair = endmark.fix(bench.file(healthy_chat("<x>", "<y>", eot="<x>")), overrides={"eot": "<y>"})
+    assert repair.notes == ("Generation no longer ends on <x> (262).",)
+
+
 def test_check_holds_the_file_to_what_set_says(bench):
     assert bench.errors(healthy_chat("<x>"), overrides={"eot": "<x>"}) == {"stop-missing"}
 

@@ -82,12 +82,12 @@ def test_edits_change_only_what_they_name(tmp_path_factory, file, data):
     folder = tmp_path_factory.mktemp("edit")
     original = write(folder / "old.gguf", **file)
     header = parse(original)
-    assert encode_header(header, []) + original[header.data_start :] == original
+    assert b"".join(encode_header(header, [])) + original[header.data_start :] == original
 
     removed = data.draw(st.sets(st.sampled_from(sorted(file["values"]) or ["x.none"])))
     copies = [Edit(f"copy.{key}", field.value, "") for key, field in header.fields.items()]
     edits = [*copies, *(Edit(key, None, "") for key in removed), Edit("new", uint32(7), "")]
-    (folder / "new.gguf").write_bytes(encode_header(header, edits) + original[header.data_start :])
+    (folder / "new.gguf").write_bytes(b"".join(encode_header(header, edits)) + original[header.data_start :])
 
     old = read_values(folder / "old.gguf")
     kept = {key: value for key, value in old.items() if key not in removed}
@@ -138,7 +138,7 @@ def test_nested_arrays_and_text_that_is_not_utf8_survive():
     header = parse(data)
     assert [list(item.data) for item in header.fields["n"].value.data] == [[4, 5], []]
     assert header.fields["n"].value.item_type is ValueType.ARRAY
-    assert encode_header(header, []) == data
+    assert b"".join(encode_header(header, [])) == data
 
 
 @pytest.mark.parametrize(

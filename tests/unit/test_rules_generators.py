@@ -47,6 +47,13 @@ class TestStopMissing:
         assert bench.repair(model) == {"suppress_tokens": [5]}
         assert bench.errors(model, engines=["llama.cpp@b9222"]) == set()
 
+    def test_ollamas_own_runner_reads_only_the_eos_and_its_list(self, bench):
+        model = healthy_chat(arch="qwen3", eos="<|endoftext|>")
+        assert bench.errors(model, engines=["ollama"]) == {"stop-missing"}
+        assert bench.repair(model, engines=["ollama"]) == {"eos_token_ids": [259, 261]}
+        assert bench.repair(never_stops(arch="qwen3"), engines=["ollama"]).keys() == {"eos_token_ids", "eot_token_id"}
+        assert bench.findings(healthy_chat(arch="qwen3", eot="<|endoftext|>")) == {}
+
     def test_an_older_build_lacks_the_name(self, bench):
         model = Model("<e>", "<a>", "<turn|>", eos="<e>", template=chatml("<turn|>", "<a>"))
         assert bench.errors(model) == set()
@@ -131,6 +138,10 @@ class TestIds:
         assert bench.repair(Model("<|endoftext|>", "<|im_end|>")) == {}
         assert bench.remaining == {"id-absent"}
 
+    def test_an_eos_that_is_off_by_one(self, bench):
+        assert bench.findings(Model(tokenizer="llama", bos="<s>", eos="<s>")) == {"eos-suspect": "warning"}
+        assert bench.findings(Model("<s>", bos="<s>", eos="<s>")) == {}
+
     def test_out_of_range(self, bench):
         assert bench.errors(healthy_chat(eos=262)) == {"id-out-of-range"}
         assert bench.repair(healthy_chat(eos=262)) == {"eos_token_id": 261}
@@ -207,6 +218,11 @@ class TestPrefix:
         source = bench.source(model, eos_token="<e>", add_bos_token=True, tokenizer_class="LlamaTokenizerFast")
         assert bench.findings(model, source=source) == {"prefix-unwanted": "warning"}
         assert bench.repair(model, source=source) == {}
+
+    def test_several_tokens_that_the_template_writes_itself(self, bench):
+        model = Model(*OPENER_TOKENS, eos="<|user|>", eom="<|observation|>", template=OPENERS)
+        source = bench.source(model, single="[gMASK] <sop> $A", eos_token="<|user|>", files=generation(264))
+        assert bench.findings(model, source=source) == {"prefix-missing": "warning"}
 
     def test_wrong(self, bench):
         model = Model("<b>", "<e>", bos="<e>", eos="<e>", add_bos=True)

@@ -37,6 +37,15 @@ class TestSuffix:
         model = qwen3_embedding(name="other", add_eos=True)
         assert bench.repair(model, source=bench.source(model)) == {"add_eos_token": False}
 
+    def test_unwanted_is_a_doubt_where_transformers_4_added_it(self, bench):
+        model = Model(tokenizer="llama", pooling=3, add_eos=True)
+        source = bench.source(model, single="<s> $A", add_eos_token=True, tokenizer_class="LlamaTokenizer")
+        assert bench.findings(model, source=source) == {"suffix-unwanted": "warning"}
+        assert bench.repair(model, source=source) == {}
+
+    def test_a_reranker_named_after_its_embedder_is_left_alone(self, bench):
+        assert bench.repair(qwen3_reranker(name="Qwen3 Embedding 0.6B ranker")) == {}
+
     def test_several_tokens_cannot_be_repaired(self, bench):
         model = qwen3_embedding()
         assert bench.repair(model, source=bench.source(model, single="$A <|im_end|> <|endoftext|>")) == {}

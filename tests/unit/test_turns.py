@@ -44,6 +44,15 @@ CASES = {
         turns("{% if m.reasoning %}<a>{{ m.reasoning }}<p>{% endif %}<a>{{ m.content }}<p>"),
         [],
     ),
+    "empty system turn first": (
+        turns("<a>{{ m.content }}<u><z>", lead="<b><z>").replace("<u>", "{{ '<u>' if m.role == 'assistant' }}"),
+        ["<z>"],
+    ),
+    "text first and prompt always added": (
+        turns("<a>{{ m.role }}\n{{ m.content }}<z>", lead="Hi. ", tail="<a>assistant"),
+        ["<z>"],
+    ),
+    "only the next BOS": (turns("{{ bos_token + '[INST]' if m.role == 'user' }}{{ m.content }}"), []),
     "needs a variable": ("{{ 'Tools: ' + functions }}" + chatml("<z>", "<a>"), ["<z>"]),
     "needs a system message": (
         "{% if messages[0].role != 'system' %}{{ raise_exception('no') }}{% endif %}" + chatml("<z>", "<a>"),
@@ -73,6 +82,18 @@ def test_a_closing_tag_inside_the_closer_is_left_alone(bench):
     template = turns("<a>{{ m.content }}{% if m.role == 'assistant' %}</answer>{{ eos_token }}{% endif %}")
     model = Model("<a>", ("</answer>", USER_DEFINED), "<E>", eos="<E>", template=template)
     assert bench.contract(model).stop == model.ids("<E>")
+
+
+def test_a_judge_quotes_the_conversation_within_one_turn(bench):
+    template = turns("<b>{{ m.content }}</b>", lead="<a>Judge this: ", tail="<z><a>")
+    model = Model("<a>", "<z>", ("<b>", USER_DEFINED), ("</b>", USER_DEFINED), eos="<z>", template=template)
+    assert bench.findings(model) == {}
+
+
+def test_an_ordinary_opener_is_no_reason_to_stop(bench):
+    template = turns("{{ '<r_1>' if m.role == 'user' else '<r_2>' }}{{ m.content }}")
+    model = Model(("<r_1>", USER_DEFINED), ("<r_2>", USER_DEFINED), tokenizer="llama", eos=2, template=template)
+    assert bench.findings(model) == {}
 
 
 def test_the_tool_template_decides_the_tool_call(bench):

@@ -13,10 +13,10 @@ from importlib import import_module
 from typing import NoReturn
 
 from endmark.cli.output import print_failure
-from endmark.errors import EndmarkError, UsageError
+from endmark.errors import EndmarkError, UsageError, reason
 
 # Each is a module with `configure` and `run`, imported only when it is wanted.
-_COMMANDS = ("show", "check", "fix")
+_COMMANDS = ("show", "check", "fix", "undo", "rules", "completion")
 _STATUSES = "exit status: 0 no error; 1 an error was found or remains; 2 the input or the call is unusable"
 
 
@@ -25,7 +25,7 @@ class _Parser(ArgumentParser):
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
-def whole_parser() -> ArgumentParser:
+def whole_parser(completing_files: object = None) -> ArgumentParser:
     from importlib.metadata import version
 
     description = "Make GGUF models start and end on the right tokens, in any engine."
@@ -34,7 +34,10 @@ def whole_parser() -> ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = import_module(f"endmark.cli.{name}")
-        module.configure(commands.add_parser(name, help=module.__doc__))
+        module.configure(command := commands.add_parser(name, help=module.__doc__))
+        for action in command._actions:
+            if action.metavar in ("MODEL", "S", "OUT", "DIR"):
+                vars(action)["complete"] = completing_files
     return parser
 
 
@@ -64,8 +67,10 @@ def main() -> None:
         status = 2
     except KeyboardInterrupt:
         status = 130
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
-        status = 141
+        status = 141 if isinstance(error, BrokenPipeError) else 2
+        if status == 2:
+            print_failure(EndmarkError(f"{error.filename or 'cannot write the output'}: {reason(error)}"))
     gc.freeze()  # Collecting at exit would be a tenth of a whole check.
     sys.exit(status)

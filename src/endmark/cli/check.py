@@ -1,25 +1,66 @@
 """Find where an engine will depart from a model's contract."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
-from endmark import api
+from endmark.api.checking import Report, check_all
 from endmark.cli import options
-from endmark.cli.output import command_line, print_json, print_lines
+from endmark.cli.output import command_line, print_failure, print_json, print_lines, progress_bar
+from endmark.errors import EndmarkError, UsageError
+from endmark.findings import SEVERITIES
 from endmark.report import documents, terminal
 
 
 def configure(parser: ArgumentParser) -> None:
     options.add_model(parser, many=True)
     options.add_engines(parser)
-    options.add_format(parser)
+    options.add_format(parser, "sarif", "github")
+    parser.add_argument("--installed", action="store_true", help="also the hub, llama.cpp, LM Studio and Ollama caches")
+    parser.add_argument(
+        "--fail-on", choices=(*SEVERITIES, "never"), default="error", help="the least severity that exits with 1"
+    )
+    parser.add_argument(
+        "--ignore", metavar="RULE", action="append", default=[], help="leave a rule out; may be repeated"
+    )
 
 
 def run(arguments: Namespace) -> int:
-    reports = [api.check(model, engines=arguments.engine, **options.evidence(arguments)) for model in arguments.model]
+    if not arguments.model and not arguments.installed:
+        raise UsageError("name a MODEL, or pass --installed; see endmark check --help")
+    ignored = set(map(options.rule_id, arguments.ignore))
+    with progress_bar("Checking", in_bytes=False) as progress:
+        reports = check_all(
+            arguments.model,
+            installed=arguments.installed,
+            engines=arguments.engine,
+            progress=progress,
+            **options.evidence(arguments),
+        )
+    reports = [replace(r, findings=tuple(f for f in r.findings if f.rule not in ignored)) for r in reports]
+    findings = [finding for report in reports for finding in report.findings]
+    failures = [EndmarkError(finding.evidence) for finding in findings if finding.rule == "unreadable"]
+    if failures and len(reports) == 1 and arguments.model == [reports[0].model]:
+        raise failures[0]
+    _print(reports, arguments)
+    for failure in failures:
+        print_failure(failure)
+    failing = () if arguments.fail_on == "never" else SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1]
+    return 2 if failures else int(any(finding.severity in failing for finding in findings))
+
+
+def _print(reports: list[Report], arguments: Namespace) -> None:
     if arguments.format == "json":
         print_json(documents.check_document(reports))
+    elif arguments.format == "text":
+        flags = options.repeated_flags(arguments)
+        commands = [command_line(["endmark", "fix", report.model, *flags, "-o", "fixed.gguf"]) for report in reports]
+        print_lines(terminal.check_lines(reports, commands))
     else:
-        for report in reports:
-            fix = ["endmark", "fix", report.model, *options.repeated_flags(arguments), "-o", "fixed.gguf"]
-            print_lines(terminal.report_lines(report, command_line(fix)))
-    return 0 if all(report.ok for report in reports) else 1
+        from importlib.metadata import version
+
+        from endmark.report import ci
+
+        if arguments.format == "sarif":
+            print_json(ci.sarif_document(reports, version("endmark")))
+        else:
+            print_lines(ci.github_lines(reports))

@@ -1,29 +1,87 @@
 """Repair a GGUF's header, or print the edits that would."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from endmark import api
+from endmark.api.common import checked_engines, make_loader
+from endmark.api.fixing import Repair, fix, fix_found, gguf_location
 from endmark.cli import options
-from endmark.cli.output import print_lines, progress_bar
+from endmark.cli.output import command_line, print_failure, print_lines, progress_bar
+from endmark.errors import EndmarkError, InPlaceRefused, NotAModel
+from endmark.locate.names import find_all
 from endmark.report import terminal
 
 
 def configure(parser: ArgumentParser) -> None:
     options.add_model(parser)
     options.add_engines(parser)
-    parser.add_argument("-o", "--output", metavar="OUT", help="write the repaired file here; without it, a dry run")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-o", "--output", metavar="OUT", help="write the repaired file here")
+    where.add_argument("--in-place", action="store_true", help="repair the file, or a folder's files, with undo")
     parser.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
 
 
 def run(arguments: Namespace) -> int:
-    with progress_bar("Writing") as progress:
-        repair = api.fix(
+    if arguments.output is None and options.is_folder(arguments.model):
+        return _run_on_folder(arguments)
+    with _advising_a_copy(arguments.model, arguments), progress_bar("Writing") as progress:
+        repair = fix(
             arguments.model,
             output=arguments.output,
+            in_place=arguments.in_place,
             engines=arguments.engine,
             force=arguments.force,
             progress=progress,
             **options.evidence(arguments),
         )
-    print_lines(terminal.repair_lines(repair))
+    _print(repair, arguments)
+    return _status(repair)
+
+
+def _run_on_folder(arguments: Namespace) -> int:
+    chosen = checked_engines(arguments.engine)
+    loader = make_loader([arguments.model], **options.evidence(arguments))
+    rows, statuses = [("model", "edits", "result")], [0]
+    for found in find_all(arguments.model, None):
+        name = found[0] if isinstance(found, tuple) else found.name
+        try:
+            if isinstance(found, tuple):
+                raise found[1]
+            with _advising_a_copy(name, arguments), progress_bar("Writing") as progress:
+                repair = fix_found(gguf_location(found), loader, chosen, arguments.in_place, progress)
+        except NotAModel:
+            rows.append((name, "", "skipped"))
+        except EndmarkError as error:
+            if Path(name) == Path(arguments.model):
+                raise
+            print_failure(error)
+            rows.append((name, "", "failed"))
+            statuses.append(2)
+        else:
+            if repair.edits or repair.notes or repair.after.findings:
+                _print(repair, arguments)
+                print_lines([""])
+            rows.append((name, str(len(repair.edits)), terminal.tally(repair.after)))
+            statuses.append(_status(repair))
+    print_lines(terminal.table(rows))
+    return max(statuses)
+
+
+@contextmanager
+def _advising_a_copy(model: str, arguments: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except InPlaceRefused as error:
+        command = command_line(["endmark", "fix", model, *options.repeated_flags(arguments), "-o", "fixed.gguf"])
+        raise EndmarkError(f"{error}; write a copy instead: {command}") from error
+
+
+def _print(repair: Repair, arguments: Namespace) -> None:
+    undo = command_line(["endmark", "undo", str(repair.output)]) if arguments.in_place else None
+    print_lines(terminal.repair_lines(repair, undo))
+
+
+def _status(repair: Repair) -> int:
     return 0 if (repair.after if repair.output else repair.before).ok else 1

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -10,8 +11,8 @@ from endmark.text import excerpt
 
 def add_model(parser: ArgumentParser, many: bool = False) -> None:
     """MODEL, and the options that say how to read it."""
-    help_text = "a GGUF file, or a source model's folder or hub name"
-    parser.add_argument("model", metavar="MODEL", nargs="+" if many else None, help=help_text)
+    help_text = "a GGUF file, a folder, org/repo[:QUANT], org/repo/file.gguf, a URL or ollama:NAME"
+    parser.add_argument("model", metavar="MODEL", nargs="*" if many else None, help=help_text)
     add_evidence(parser)
 
 
@@ -35,6 +36,18 @@ def add_engines(parser: ArgumentParser) -> None:
 
 def add_format(parser: ArgumentParser, *further: str) -> None:
     parser.add_argument("--format", choices=("text", "json", *further), default="text", help="text by default")
+
+
+def rule_id(name: str) -> str:
+    from endmark.rules.catalogue import RULES
+
+    if name not in RULES:
+        raise UsageError(f"no rule is called {excerpt(name)}; `endmark rules` lists them")
+    return name
+
+
+def is_folder(name: str) -> bool:
+    return os.path.isdir(name)  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
 
 
 def evidence(arguments: Namespace) -> dict[str, Any]:

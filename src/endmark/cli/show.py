@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from endmark import api
+from endmark.api.describing import show
 from endmark.cli import options
 from endmark.cli.output import print_json, print_lines
 from endmark.report import documents, terminal
@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    description = api.show(arguments.model, **options.evidence(arguments))
+    description = show(arguments.model, **options.evidence(arguments))
     if arguments.format == "json":
         print_json(documents.show_document(description))
     else:

@@ -13,6 +13,7 @@ from endmark.gguf.metadata import Metadata
 from endmark.source.matching import MatchedSource
 from endmark.source.wrapping import SourceToken
 from endmark.text import excerpt
+from endmark.vocabulary import Vocabulary
 
 LLAMA_CPP = "llama.cpp"
 LLAMA_CPP_PYTHON = "llama-cpp-python"
@@ -22,6 +23,12 @@ TRANSFORMERS = "transformers"
 ENGINES = (LLAMA_CPP, LLAMA_CPP_PYTHON, OLLAMA, VLLM, TRANSFORMERS)
 OLDER_BUILDS = tuple(f"{LLAMA_CPP}@{build.name}" for build in reversed(BUILDS[:-1]))
 
+# `OllamaEngineRequired` in fs/ggml/ggml.go, less the encoders.
+_OLLAMA_RUNNER_ARCHITECTURES = (
+    *("deepseek2", "deepseekocr", "gemma3", "gemma3n", "gemma4", "glm4moelite", "glmocr", "gptoss", "gpt-oss"),
+    *("laguna", "lfm2", "llama4", "mistral3", "mllama", "nemotron_h", "nemotron_h_moe", "olmo3", "qwen25vl"),
+    *("qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "qwen3vl", "qwen3vlmoe"),
+)
 _TRANSFORMERS_TOKENIZERS = ("llama", "gpt2", "t5", "gemma4")
 _TRANSFORMERS_GEMMA4_STOP = (1, 50, 106)
 
@@ -72,7 +79,25 @@ def view(name: str, metadata: Metadata, source: MatchedSource | None, kind: Kind
         contract = replace(contract, suffix=loaded.slot(keys.SEP) or contract.suffix)
     if name in (LLAMA_CPP_PYTHON, OLLAMA):
         contract = replace(contract, pair=None, prompt=None)  # Neither has a call that takes a pair.
+    if name == OLLAMA and has_ollama_runner(metadata):
+        contract = replace(contract, stop=tuple(sorted(set(contract.stop) & _ollama_runner_stops(metadata))))
     return View(name, contract, loaded)
+
+
+def has_ollama_runner(metadata: Metadata) -> bool:
+    """Whether Ollama up to 0.24 runs the model without llama.cpp. Later releases use it, and both must stop."""
+    return metadata.architecture in _OLLAMA_RUNNER_ARCHITECTURES
+
+
+def _ollama_runner_stops(metadata: Metadata) -> set[int | None]:
+    gemma_end = [metadata.token(keys.EOT) or 106] if metadata.architecture in ("gemma3", "gemma4") else []
+    return {metadata.token(keys.EOS), *metadata.integers(keys.EOS_LIST), *gemma_end}
+
+
+def with_stop_strings(seen: View, strings: Iterable[str], vocabulary: Vocabulary) -> View:
+    """Ollama 0.24 matches its `stop` parameters against special tokens' text too."""
+    named = {token for token in vocabulary.find_all(strings) if not vocabulary.is_plain_text(token)}
+    return replace(seen, contract=replace(seen.contract, stop=tuple(sorted(named.union(seen.contract.stop)))))
 
 
 def _unknown_tokenizer(name: str, metadata: Metadata) -> View:

@@ -32,7 +32,10 @@ def remove(key: str) -> Edit:
 
 def make_control(metadata: Metadata, tokens: Iterable[int]) -> Edit:
     vocabulary, retyped = metadata.vocabulary, sorted(tokens)
-    types = [*vocabulary.types, *[TokenType.NORMAL] * (len(vocabulary) - len(vocabulary.types))]
+    types = [
+        *(kind if 0 <= kind < 1 << 31 else TokenType.UNDEFINED for kind in vocabulary.types),
+        *[TokenType.NORMAL] * (len(vocabulary) - len(vocabulary.types)),
+    ]
     for token in retyped:
         types[token] = TokenType.CONTROL
     shown = f"{keys.TOKEN_TYPES} = CONTROL for {vocabulary.describe_all(retyped)}"

@@ -1,5 +1,6 @@
 """A parsed GGUF header, which keeps its original bytes so that a writer can reuse them."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +32,15 @@ class Header:
     alignment: int
     table_end: int
     file_size: int
+
+    @property
+    def pieces(self) -> list[bytes]:
+        """The header's own bytes, up to the end of the tensor table."""
+        return self.with_fields([field.encoded for field in self.fields.values()])
+
+    def with_fields(self, fields: list[tuple[bytes, ...]]) -> list[bytes]:
+        preamble = MAGIC + struct.pack(self.order + "IQQ", self.version, len(self.tensors), len(fields))
+        return [preamble, *(piece for encoded in fields for piece in encoded), self.tensor_table]
 
     @property
     def data_start(self) -> int:

@@ -1,6 +1,7 @@
 """Names of the GGUF keys that hold a token contract."""
 
 ARCHITECTURE = "general.architecture"
+TYPE = "general.type"
 NAME = "general.name"
 BASENAME = "general.basename"
 TAGS = "general.tags"
@@ -40,8 +41,9 @@ END_SLOTS = (EOS, EOT, EOM)
 STOP_SLOTS = (*END_SLOTS, FIM_PAD, FIM_REP, FIM_SEP)
 ID_SLOTS = (BOS, *STOP_SLOTS, UNK, SEP, PAD, MASK, FIM_PRE, FIM_SUF, FIM_MID)
 FLAGS = (ADD_BOS, ADD_EOS, ADD_SEP)
+EOS_LIST = "tokenizer.ggml.eos_token_ids"
 # They say what the publisher meant, but llama.cpp reads neither.
-STOP_LISTS = ("tokenizer.ggml.eos_token_ids", "tokenizer.ggml.eog_token_ids")
+STOP_LISTS = (EOS_LIST, "tokenizer.ggml.eog_token_ids")
 
 # The values of `<architecture>.pooling_type`, by number.
 POOLING_NAMES = ("none", "mean", "cls", "last", "rank")

@@ -28,11 +28,13 @@ class Metadata:
     big_endian: bool = False
 
     @classmethod
-    def from_header(cls, header: Header) -> "Metadata":
+    def from_header(cls, header: Header, like: "Metadata | None" = None) -> "Metadata":
         values = {key: entry.value for key, entry in header.fields.items()}
         tokens = values.get(keys.TOKENS)
         texts = tokens.data.items if tokens and tokens.item_type is ValueType.STRING else []
-        vocabulary = Vocabulary(texts, _integers(values.get(keys.TOKEN_TYPES)))
+        types = _integers(values.get(keys.TOKEN_TYPES))
+        is_same = like and like.vocabulary.tokens is texts and like.vocabulary.types == types
+        vocabulary = like.vocabulary if like and is_same else Vocabulary(texts, types)
         return cls(values, vocabulary, {tensor.name: tensor for tensor in header.tensors}, header.order == ">")
 
     def edited(self, edits: Iterable[Edit]) -> "Metadata":

@@ -6,7 +6,7 @@ from typing import Protocol
 from endmark.errors import ModelError
 from endmark.gguf import keys
 from endmark.gguf.header import MAGIC, PREAMBLE_SIZE, Field, Header, aligned
-from endmark.gguf.strings import read_strings
+from endmark.gguf.strings import Strings, read_strings, reread_strings
 from endmark.gguf.tensors import Tensor
 from endmark.gguf.values import SCALAR_CODES, ByteOrder, Value, ValueType, decode_numbers
 from endmark.text import excerpt
@@ -32,13 +32,17 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-def read_header(stream: Readable, size: int, name: str) -> Header:
-    """Parse the header at the start of `stream`, a file of `size` bytes called `name` in errors."""
-    return _Reader(stream, size, name).header()
+def read_header(stream: Readable, size: int, name: str, like: Header | None = None) -> Header:
+    """Parse the header at the start of `stream`, a file of `size` bytes called `name` in errors.
+
+    Arrays of strings that equal those of `like` are shared with it and not parsed again.
+    """
+    return _Reader(stream, size, name, like).header()
 
 
 class _Reader:
-    def __init__(self, stream: Readable, size: int, name: str) -> None:
+    def __init__(self, stream: Readable, size: int, name: str, like: Header | None) -> None:
+        self._like = like
         self._stream = stream
         self._size = size
         self._name = name
@@ -59,7 +63,7 @@ class _Reader:
             self._place = f"key {excerpt(key)}"
             if key in fields:
                 raise self._error(f"damaged: {self._place} appears twice")
-            fields[key] = Field(self._value(self._type(), depth=0, split=key == keys.TOKENS), self._flush())
+            fields[key] = Field(self._value(self._type(), depth=0, key=key), self._flush())
         self._place = "the tensor table"
         tensors = tuple(self._tensor() for _ in range(tensor_count))
         alignment = self._alignment(fields.get("general.alignment"))
@@ -84,7 +88,7 @@ class _Reader:
             raise self._error(f"GGUF version {version} is not supported, only 2 and 3")
         return version, tensor_count, key_count
 
-    def _value(self, kind: ValueType, depth: int, split: bool = False) -> Value:
+    def _value(self, kind: ValueType, depth: int, key: str = "") -> Value:
         if kind is ValueType.STRING:
             return Value(kind, self._take(self._number("Q")).decode(errors="replace"))
         if kind is not ValueType.ARRAY:
@@ -92,7 +96,7 @@ class _Reader:
         item_type, count = self._type(), self._number("Q")
         self._require(count, "items", _SMALLEST_ITEM[item_type], MAX_ARRAY_ITEMS)
         if item_type is ValueType.STRING:
-            return Value(kind, read_strings(self._take, count, self._order, split), item_type)
+            return Value(kind, self._strings(key, count), item_type)
         if item_type is ValueType.ARRAY:
             self._nested_arrays += count
             if depth == _MAX_NESTING or self._nested_arrays > _MAX_NESTED_ARRAYS:
@@ -100,6 +104,13 @@ class _Reader:
             return Value(kind, [self._value(item_type, depth + 1) for _ in range(count)], item_type)
         encoded = self._take(count * _SMALLEST_ITEM[item_type])
         return Value(kind, decode_numbers(item_type, encoded, self._order), item_type)
+
+    def _strings(self, key: str, count: int) -> Strings:
+        field = self._like.fields.get(key) if self._like and self._like.order == self._order else None
+        known = field.value.data if field and field.value.item_type is ValueType.STRING else None
+        if known is not None and len(known) == count:
+            return reread_strings(self._take, known, split=key == keys.TOKENS)
+        return read_strings(self._take, count, self._order, split=key == keys.TOKENS)
 
     def _tensor(self) -> Tensor:
         name, dimensions = self._short_string(), self._number("I")

@@ -1,6 +1,7 @@
 """Arrays of strings, which are nearly all of a header and nearly all the time spent reading one."""
 
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -18,7 +19,7 @@ class Strings:
     def __init__(self, pieces: Sequence[bytes], count: int, order: ByteOrder) -> None:
         self.pieces = pieces
         self._count = count
-        self._order = order
+        self.order = order
 
     def __len__(self) -> int:
         return self._count
@@ -28,7 +29,7 @@ class Strings:
 
     @cached_property
     def items(self) -> list[bytes]:
-        return read_strings(BytesIO(b"".join(self.pieces)).read, self._count, self._order, split=True).items
+        return read_strings(BytesIO(b"".join(self.pieces)).read, self._count, self.order, split=True).items
 
 
 def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, split: bool) -> Strings:
@@ -67,3 +68,16 @@ def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, spl
     if split:
         strings.items = items
     return strings
+
+
+def reread_strings(take: Callable[[int], bytes], known: Strings, split: bool) -> Strings:
+    """Read as many strings as `known` has, and give back `known` itself if they are the same.
+
+    While the bytes agree, `read_strings` would take pieces of the same sizes, so it can carry on from them.
+    """
+    taken: deque[bytes] = deque()
+    for piece in known.pieces:
+        taken.append(take(len(piece)))
+        if taken[-1] != piece:
+            return read_strings(lambda size: taken.popleft() if taken else take(size), len(known), known.order, split)
+    return known

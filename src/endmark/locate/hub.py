@@ -1,21 +1,24 @@
 """A repository on the Hugging Face hub, read through the hub client's cache and settings."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from endmark.errors import EndmarkError, SourceError
+from endmark.errors import EndmarkError
+from endmark.locate.ranges import MAX_ATTEMPTS, wait_to_retry
 
-REPOSITORY = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:\s]+))?", re.ASCII)
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+
 _TIMEOUT_SECONDS = 30
 
 
 class Repository:
     """One commit of a repository. Without a connection, whatever the cache holds of it."""
 
-    def __init__(self, name: str, revision: str | None, failure: type[EndmarkError] = SourceError) -> None:
+    def __init__(self, name: str, revision: str | None, failure: type[EndmarkError]) -> None:
         self.name = name
         self._revision = revision
         self._failure = failure
@@ -27,7 +30,7 @@ class Repository:
         commit, files = self._listing
         if file not in files:
             return None
-        if self._snapshot and (cached := self._snapshot / file).is_file():
+        if self._snapshot and (cached := self.cached(file)):
             return cached
         # The first file goes by the revision's name, which the cache must learn for use offline.
         revision = commit if self._snapshot else self._revision
@@ -36,16 +39,29 @@ class Repository:
         self._snapshot = path.parents[file.count("/")]
         return path
 
+    @property
+    def files(self) -> frozenset[str]:
+        return self._listing[1]
+
+    def cached(self, file: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(self.name, file, revision=self._listing[0])
+        return Path(path) if isinstance(path, str) else None
+
+    def url(self, file: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, file, revision=self._listing[0])
+
     def children(self, folder: str) -> list[str]:
-        return sorted(file for file in self._listing[1] if file.rpartition("/")[0] == folder)
+        return sorted(file for file in self.files if file.rpartition("/")[0] == folder)
 
     @cached_property
     def _listing(self) -> tuple[str | None, frozenset[str]]:
-        from huggingface_hub import model_info
-
         try:
             with self._explained():
-                info = model_info(self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+                info = self._info()
         except EndmarkError as error:
             self._snapshot = self._cached_snapshot() if _is_unreachable(error.__cause__) else None
             if self._snapshot is None:
@@ -53,6 +69,17 @@ class Repository:
             held = (path for path in self._snapshot.rglob("*") if path.is_file())
             return self._snapshot.name, frozenset(path.relative_to(self._snapshot).as_posix() for path in held)
         return info.sha, frozenset(sibling.rfilename for sibling in info.siblings or ())
+
+    def _info(self, attempt: int = 0) -> "ModelInfo":
+        from huggingface_hub import model_info
+
+        try:
+            return model_info(self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+        except OSError as error:
+            if _status(error) is None or not _is_unreachable(error) or attempt == MAX_ATTEMPTS - 1:
+                raise
+        wait_to_retry(attempt)
+        return self._info(attempt + 1)
 
     def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import constants

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from endmark.api import Description, Report
+from endmark.api.checking import Report
+from endmark.api.describing import Description
 from endmark.contract import Contract
 
 SCHEMA = 1

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from endmark.api import Description, Repair, Report
+from endmark.api.checking import Report
+from endmark.api.describing import Description
+from endmark.api.fixing import Repair
 from endmark.contract import GENERATORS, Contract
 from endmark.findings import SEVERITIES, Finding
 from endmark.report.style import style
@@ -20,6 +22,7 @@ _FIELDS = {
 
 def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """Aligned columns under a bold first row. A row's last cell may be any length."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in rows if column < len(row) - 1) for column in range(len(rows[0]) - 1)]
     for index, row in enumerate(rows):
         line = "  ".join([*(cell.ljust(width) for cell, width in zip(row[:-1], widths, strict=False)), row[-1]])
@@ -70,29 +73,51 @@ def finding_lines(finding: Finding) -> Iterator[str]:
 
 
 def tally(report: Report) -> str:
+    if any(skipped.check == "all" for skipped in report.skipped):
+        return "skipped"
     counts = Counter(finding.severity for finding in report.findings)
     return ", ".join(counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]) or "ok"
 
 
-def report_lines(report: Report, fix_command: str | None = None) -> Iterator[str]:
+def check_lines(reports: Sequence[Report], fix_commands: Sequence[str]) -> Iterator[str]:
+    """Each model's findings. Several models get headings, and a table at the end."""
+    several = len(reports) != 1
+    for report, command in zip(reports, fix_commands, strict=True):
+        if several and not report.findings and all(skipped.check == "all" for skipped in report.skipped):
+            continue
+        yield from [style(printable(report.model), "bold"), ""] if several else ()
+        yield from _findings_lines(report)
+        yield from (f"skipped[{skipped.check}] {printable(skipped.reason)}" for skipped in report.skipped)
+        yield from () if several else [f"{style(printable(report.model), 'bold')}: {tally(report)}"]
+        if any(finding.fixable for finding in report.findings):
+            yield f"To repair: {printable(command)}"
+            yield from [""] * several
+    if several:
+        rows = [
+            (report.model, tally(report), " ".join(dict.fromkeys(f.rule for f in report.findings)))
+            for report in reports
+        ]
+        yield from table([("model", "result", "rules"), *rows]) if rows else ()
+        yield f"{counted(len(reports), 'model')}, {sum(not report.ok for report in reports)} with errors"
+
+
+def _findings_lines(report: Report) -> Iterator[str]:
     for finding in report.findings:
         yield from finding_lines(finding)
         yield ""
-    yield from (f"skipped[{skipped.check}] {printable(skipped.reason)}" for skipped in report.skipped)
-    yield f"{style(printable(report.model), 'bold')}: {tally(report)}"
-    if fix_command and any(finding.fixable for finding in report.findings):
-        yield f"To repair: {printable(fix_command)}"
 
 
-def repair_lines(repair: Repair) -> Iterator[str]:
-    name = printable(repair.before.model)
+def repair_lines(repair: Repair, undo_command: str | None) -> Iterator[str]:
+    """`undo_command` is given for a repair in place."""
+    name, result = printable(repair.before.model), tally(repair.after)
     yield f"{name}: {counted(len(repair.edits), 'edit')}" if repair.edits else f"{name}: nothing to edit"
     yield from (f"  {style(printable(edit), 'green')}" for edit in repair.edits)
     yield ""
-    for finding in repair.after.findings:
-        yield from finding_lines(finding)
-        yield ""
-    if repair.output:
-        yield f"Wrote {printable(str(repair.output))}: {tally(repair.after)}"
-    elif repair.edits:
-        yield f"Dry run; nothing was written. With these edits: {tally(repair.after)}. Add -o OUT to make them."
+    yield from _findings_lines(repair.after)
+    if repair.output is None:
+        yield f"Dry run; with these edits: {result}. Make them with -o OUT or --in-place." if repair.edits else result
+    elif undo_command is None:
+        yield f"Wrote {printable(str(repair.output))}: {result}"
+    else:
+        yield f"Repaired in place: {result}. To go back: {printable(undo_command)}" if repair.edits else result
+    yield from map(printable, repair.notes)

@@ -13,6 +13,16 @@ from endmark.template.probes import Rendering
 
 
 @dataclass(frozen=True)
+class Packaging:
+    """What an Ollama manifest adds to the GGUF."""
+
+    stop_strings: tuple[str, ...]
+    rendering: Rendering | None
+    """Of its Go template."""
+    displaces_template: bool
+
+
+@dataclass(frozen=True)
 class Facts:
     metadata: Metadata
     """The file as it is."""
@@ -22,6 +32,7 @@ class Facts:
     """The user's word, which outranks all else."""
     ignored_source: str | None = None
     """Why the files beside the GGUF were not used."""
+    packaging: Packaging | None = None
     predicted: bool = field(default=False, kw_only=True)
     """Whether there is no GGUF, and `metadata` is what conversion of the source would give."""
 

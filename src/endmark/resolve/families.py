@@ -118,7 +118,9 @@ def find_family(metadata: Metadata) -> Family | None:
         and (not family.name_parts or any(part in name for part in family.name_parts for name in names))
         and sum(map(vocabulary.is_control, vocabulary.find_all(family.control_tokens))) == len(family.control_tokens)
     ]
-    return fitting[0] if len(fitting) == 1 else None
+    family = fitting[0] if len(fitting) == 1 else None
+    # A reranker that was trained from an embedder keeps its name.
+    return None if family and family.kind == "embedding" and "cls.output.weight" in metadata.tensors else family
 
 
 def is_named_like_a_retriever(metadata: Metadata) -> bool:

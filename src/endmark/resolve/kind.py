@@ -30,6 +30,8 @@ def resolve_kind(facts: Facts) -> tuple[Kind, Evidence]:
         return "reranker" if head else "embedding", facts.key_evidence(keys.ARCHITECTURE, said)
     if metadata.chat_templates:
         return "chat", Evidence("source" if facts.predicted else "GGUF", keys.CHAT_TEMPLATE, "is present")
+    if facts.packaging and facts.packaging.displaces_template:
+        return "chat", Evidence("Ollama manifest", "a template", "is present")
     if matched and matched.named and matched.source.templates:
         return "chat", Evidence("source", "chat_template", "is present")
     return "base", Evidence("GGUF", keys.CHAT_TEMPLATE, "is absent, and nothing marks an embedder")

@@ -17,6 +17,8 @@ class Stops:
     """Each id that must stop, with all that says so."""
     eos: int | None = None
     turns: Turns = field(default_factory=Turns)
+    """Of the model's own template, unless only Ollama's shows an end."""
+    templates: dict[str, Turns] = field(default_factory=dict)
 
 
 def resolve_stops(facts: Facts, is_chat: bool, prefix: tuple[int, ...]) -> Stops:
@@ -27,15 +29,21 @@ def resolve_stops(facts: Facts, is_chat: bool, prefix: tuple[int, ...]) -> Stops
         eos = default
         statements.append((eos, Evidence("engine default", keys.EOS, f"is {vocabulary.describe(eos)}")))
 
-    turns = Turns()
-    if is_chat and facts.rendering:
-        bos = facts.loaded.ids.get(keys.BOS) if facts.loaded else None
-        bos = next(iter(prefix), None) if bos is None else bos
-        turns = find_turns(facts.rendering.outputs, vocabulary, bos, eos, {token for token, _ in statements})
-    for closer, what in (turns.answer, "each answer"), (turns.call, "a tool call"):
-        if closer:
-            said = f"ends {what} with {vocabulary.describe(closer.token)}"
-            statements.append((closer.token, Evidence("chat template", "its output", said)))
+    bos = facts.loaded.ids.get(keys.BOS) if facts.loaded else None
+    bos = next(iter(prefix), None) if bos is None else bos
+    declared = {token for token, _ in statements}
+    renderings = {"chat template": facts.rendering, "Ollama template": facts.packaging and facts.packaging.rendering}
+    found = {
+        origin: find_turns(rendering.outputs, vocabulary, bos, eos, declared)
+        for origin, rendering in renderings.items()
+        if rendering and is_chat
+    }
+    for origin, each in found.items():
+        for closer, what in (each.answer, "each answer"), (each.call, "a tool call"):
+            if closer:
+                said = f"ends {what} with {vocabulary.describe(closer.token)}"
+                statements.append((closer.token, Evidence(origin, "its output", said)))
+    turns = next((each for each in found.values() if each.answer), next(iter(found.values()), Turns()))
 
     reasons: dict[int, list[Evidence]] = {}
     for token, evidence in statements:
@@ -43,7 +51,7 @@ def resolve_stops(facts: Facts, is_chat: bool, prefix: tuple[int, ...]) -> Stops
             reasons.setdefault(token, []).append(evidence)
     if eos not in reasons:
         eos = turns.answer.token if turns.answer else next(iter(reasons), None)
-    return Stops(reasons, eos, turns)
+    return Stops(reasons, eos, turns, found)
 
 
 def _from_keys(facts: Facts) -> Iterator[tuple[int, Evidence]]:

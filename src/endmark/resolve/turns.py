@@ -84,13 +84,23 @@ class _Analysis:
         self._splitter = Splitter(vocabulary, bos, eos)
         start = (outputs.get("dialogue") or outputs.get("answer", "")).partition(QUESTION)[0]
         self._opening = list(takewhile(lambda piece: piece.is_marker, self._splitter.split(start)))
+        self._bos = bos
         self._after_last = self._between("answer", ANSWER)
         self._after_earlier = self._between("dialogue", ANSWER, FOLLOW_UP)
         self._before_answer = self._between("dialogue", QUESTION, ANSWER)
+        # An empty system turn puts a closer among the first tokens, and a line of text may come before them.
+        first = [piece for piece in self._splitter.split(start) if piece.is_marker and piece.token != bos][:1]
+        closing = self._before_answer[:1]
+        self._openers = [
+            piece
+            for piece in (*self._opening, *first)
+            if piece.token not in declared and (piece in first or piece not in closing)
+        ]
         self._mid_turn = frozenset(_tokens(self._between("reasoning", THOUGHT, ANSWER)))
 
     def turns(self) -> Turns:
         answer = self._answer_closer()
+        answer = answer if answer and self._is_credible(answer) else None
         call = self._call_closer(answer)
         closers = {closer.token for closer in (answer, call) if closer}
         ending = text_between(self._outputs.get("dialogue", ""), ANSWER, FOLLOW_UP)
@@ -119,10 +129,22 @@ class _Analysis:
             return self._closer_among([first])
         return self._first_of(earlier)
 
+    def _is_credible(self, closer: Closer) -> bool:
+        """Whether the template alone is reason enough to stop on a token that nothing else calls an end."""
+        if closer.token in self._declared:
+            return True
+        if closer.token == self._bos and closer.opens_next:
+            return False
+        if self._vocabulary.is_control(closer.token):
+            return True
+        # Baichuan's openers are ordinary tokens, and a judge's template quotes answers in tags within a turn.
+        is_tag = self._vocabulary.text(closer.token).startswith("</")
+        return not closer.opens_next and not (is_tag and any(t in self._declared for t in _tokens(self._after_last)))
+
     def _closer_among(self, run: list[Piece]) -> Closer | None:
         """The closer in a run of pieces that follows a turn: the outermost, as inner ones close content."""
         markers = [piece for piece in run if piece.is_marker]
-        markers[1:] = takewhile(lambda piece: piece not in self._opening or piece.text == EOS, markers[1:])
+        markers[1:] = takewhile(lambda piece: piece not in self._openers or piece.text == EOS, markers[1:])
         candidates = [piece for piece in markers if piece.token is not None and piece.token not in self._mid_turn]
         if not candidates:
             # Where the EOS itself parts reasoning from answer, each is a generation of its own.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from endmark.contract import GENERATORS, Contract, Kind
-from endmark.engines.profiles import View, view
+from endmark.engines.profiles import OLLAMA, View, view, with_stop_strings
 from endmark.findings import Severity
 from endmark.gguf.metadata import Edit, Metadata
 from endmark.resolve.facts import Facts
@@ -69,7 +69,10 @@ class Case:
     def view(self, engine: str, edits: Iterable[Edit] = ()) -> View:
         """How `engine` reads the file, after `edits` if any are given."""
         facts = self.facts
-        return view(engine, facts.metadata.edited(edits), facts.source, self.kind, facts.predicted)
+        seen = view(engine, facts.metadata.edited(edits), facts.source, self.kind, facts.predicted)
+        if engine == OLLAMA and facts.packaging:
+            return with_stop_strings(seen, facts.packaging.stop_strings, self.vocabulary)
+        return seen
 
     def because(self, field: str) -> str:
         return "; ".join(map(str, self.resolution.evidence[field]))

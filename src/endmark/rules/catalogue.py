@@ -32,6 +32,10 @@ RULES = {
         "vLLM takes the tokenizer's, which may be null, and runs past the GGUF's. It is a note where "
         "`generation_config.json` lists the GGUF's EOS too. No edit to the GGUF helps.",
     ),
+    "eos-suspect": Rule(
+        "The EOS key names a token that starts a text, or the unknown token.",
+        "The vocabulary has an end token as well, so the key is probably off by one. This is a doubt.",
+    ),
     "id-absent": Rule(
         "A generator has no EOS key, and no default fits.",
         "A BPE vocabulary then stops on id 11, usually a comma. The repair takes the EOS from the source or the "
@@ -78,8 +82,8 @@ RULES = {
     ),
     "prefix-unwanted": Rule(
         "Inputs get a first token that the source does not add.",
-        "The repair clears `add_bos_token`. It is a doubt where the source's own flag asks for the token and its "
-        "tokenizer class obeyed that flag in transformers 4, as with DeepSeek's models.",
+        "The repair clears `add_bos_token`. It is a doubt where the source's tokenizer class added the token in "
+        "transformers 4, whatever the post-processor said, as with DeepSeek's models.",
     ),
     "prefix-wrong": Rule(
         "Inputs start with another token than the model's.",
@@ -154,6 +158,20 @@ RULES = {
     "conversion-loses": Rule(
         "Only the post-processor says that a source appends a token.",
         "Older converters miss it, which is how Qwen3-Embedding's GGUFs lost their suffix. This is a warning.",
+    ),
+    "quantizations-disagree": Rule(
+        "Files of one model will not behave alike.",
+        "In a run over several files, those with one name, architecture and size are compared by what llama.cpp "
+        "will do with them. Each file that is not with a clear majority gets this warning.",
+    ),
+    "repair-interrupted": Rule(
+        "A repair in place has begun and not ended.",
+        "The header may be half written. `endmark fix --in-place` finishes the repair, and `endmark undo` gives "
+        "back the original.",
+    ),
+    "unreadable": Rule(
+        "One model in a run over several cannot be read.",
+        "The others are still checked, and the exit status is 2.",
     ),
     "source-ignored": Rule(
         "The source files beside a GGUF were not used.",

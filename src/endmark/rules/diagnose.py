@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from endmark.engines.profiles import ENGINES, LLAMA_CPP, TRANSFORMERS, VLLM
-from endmark.findings import SEVERITIES, Finding, Severity, Skipped
+from endmark.findings import Finding, Severity, Skipped
 from endmark.gguf.metadata import Edit
 from endmark.resolve.facts import Facts
 from endmark.resolve.resolution import resolve
@@ -48,7 +48,7 @@ def diagnose(facts: Facts, chosen: Sequence[str]) -> Diagnosis:
             groups.setdefault(identity, (fault, []))[1].extend(filter(None, [engine]))
     findings = [_finding(fault, engines, chosen) for fault, engines in groups.values()]
     repairs = [fault.edits for (fault, _), found in zip(groups.values(), findings, strict=True) if found.fixable]
-    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    findings.sort(key=lambda finding: finding.rank)
     return Diagnosis(case, tuple(findings), tuple(skipped), tuple(repairs))
 
 

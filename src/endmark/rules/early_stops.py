@@ -19,6 +19,8 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         if token in case.contract.stop or token not in case.vocabulary:
             continue
         slots = [key for key in _slots_read(case, view) if case.metadata.token(key) == token]
+        if view.loaded and token not in view.loaded.stop:
+            continue  # A stop string, which the user chose.
         if token in case.turns.mid_turn:
             yield _mid_turn(case, view, token, slots)
         elif fault := _on_text(case, view, token, slots):

@@ -60,7 +60,11 @@ def _retyped(case: Case, key: str) -> tuple[Edit, ...]:
         mode = "none" if list(numbers) == [0] else metadata.pooling or metadata.text(key).lower()
         return (set_pooling(metadata, mode),) if mode in keys.POOLING_NAMES else ()
     if key not in keys.ID_SLOTS:
-        fits = bool(numbers) and -(1 << 31) <= min(numbers) <= max(numbers) < 1 << 31
+        fits = (
+            bool(numbers)
+            and metadata.values[key].item_type is not None
+            and -(1 << 31) <= min(numbers) <= max(numbers) < 1 << 31
+        )
         return (Edit(key, int32_array(numbers), f"{key} as INT32"),) if fits else ()
     token = metadata.token(key) if numbers else case.vocabulary.find(metadata.text(key))
     if token is None:

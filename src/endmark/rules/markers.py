@@ -37,12 +37,14 @@ def check(case: Case, view: View) -> Iterator[Fault]:
 
 
 def check_template(case: Case) -> Iterator[Fault | Skipped]:
-    rendering = case.facts.rendering
-    if case.kind != "chat" or rendering is None:
+    rendering, packaging = case.facts.rendering, case.facts.packaging
+    if case.kind != "chat":
         return
-    if rendering.failure:
+    if rendering and rendering.failure:
         yield Skipped("chat-template", f"the template's end of a turn is not known, as {rendering.failure}")
-    if rendering.broken:
+    if packaging and packaging.rendering and (failure := packaging.rendering.failure):
+        yield Skipped("ollama-template", f"the Go template's end of a turn is not known, as {failure}")
+    if rendering and rendering.broken:
         yield Fault(
             rule="template-broken",
             summary="chat requests may fail or hang",
@@ -50,12 +52,14 @@ def check_template(case: Case) -> Iterator[Fault | Skipped]:
             cure="take the template from the source model; " + cures.CONVERT_AGAIN,
             severity="warning",
         )
-    marker = MARKER.match(case.turns.ending_text.strip())
-    if marker and marker[0] != EOS and case.vocabulary.find(marker[0]) is None:
-        yield Fault(
-            rule="marker-absent",
-            summary="answers may not stop",
-            evidence=f"the chat template ends each answer with {excerpt(marker[0])}, which is no token",
-            cure="if the model writes it out in pieces, send it as a stop string; if not, the template is wrong",
-            severity="warning",
-        )
+    for origin, turns in case.resolution.stops.templates.items():
+        marker = MARKER.match(turns.ending_text.strip())
+        if marker and marker[0] != EOS and case.vocabulary.find(marker[0]) is None:
+            yield Fault(
+                rule="marker-absent",
+                summary="answers may not stop",
+                evidence=f"the {origin} ends each answer with {excerpt(marker[0])}, which is no token",
+                cure="if the model writes it out in pieces, send it as a stop string; if not, the template is wrong",
+                severity="warning",
+                topic=origin,
+            )

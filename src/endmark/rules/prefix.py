@@ -11,9 +11,6 @@ from endmark.rules import cures
 from endmark.rules.case import Case, Fault
 from endmark.rules.slots import candidates, refill
 
-# Its tokenizer classes rebuilt the post-processor from the flags up to transformers 4, as when many models trained.
-_FLAG_LED_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")
-
 
 def check(case: Case, view: View) -> Iterator[Fault]:
     if view.name == VLLM or case.kind == "reranker":
@@ -61,13 +58,11 @@ def _difference(case: Case, view: View) -> Iterator[Fault]:
     if not view.loaded and not case.resolution.prefix.known and not wanted:
         return
     evidence = f"{case.because('prefix')}, but {view.name} prepends {describe(actual)}"
-    source = case.source
-    flag_led = source and source.flags.get("add_bos_token") and source.tokenizer_class.startswith(_FLAG_LED_CLASSES)
-    if not wanted and flag_led and not case.facts.is_overridden(keys.ADD_BOS):
+    if not wanted and case.source and case.source.once_added("bos") and not case.facts.is_overridden(keys.ADD_BOS):
         yield Fault(
             rule="prefix-unwanted",
             summary="inputs may start with a token that the model never saw",
-            evidence=f"{evidence}, as add_bos_token in tokenizer_config.json says and transformers 4 did",
+            evidence=f"{evidence}, as the source's tokenizer class did in transformers 4",
             cure="if the model was trained without it: endmark fix --set add_bos_token=false",
             severity="warning",
         )
@@ -82,13 +77,14 @@ def _difference(case: Case, view: View) -> Iterator[Fault]:
     edits = _edits_for(case, view, wanted)
     # transformers adds nothing to a templated chat, and never adds Gemma 4's BOS.
     minor = view.name == TRANSFORMERS and (case.kind == "chat" or not edits)
+    only_raw = not edits and bool(wanted) and case.turns.opening[: len(wanted)] == wanted
     yield Fault(
         rule=rule,
-        summary=summary,
+        summary=f"without the chat template, {summary}" if only_raw else summary,
         evidence=evidence,
         edits=edits,
         cure=cures.SEND_IDS,
-        severity="warning" if minor else "error",
+        severity="warning" if minor or only_raw else "error",
         only_if_chosen=minor,
     )
 
@@ -127,5 +123,7 @@ def _in_chat(case: Case, view: View) -> Iterator[Fault]:
 
 
 def _ollama_strips_bos(case: Case) -> bool:
+    if case.facts.packaging and case.facts.packaging.displaces_template:
+        return True  # The chat template is not used.
     names = (case.metadata.architecture, case.metadata.text(keys.PRE_TOKENIZER))
     return bool(case.metadata.flag(keys.ADD_BOS)) or any(name.startswith(("gemma4", "lfm2")) for name in names)

@@ -8,7 +8,7 @@ from endmark.gguf.edits import set_token
 from endmark.gguf.metadata import Edit
 from endmark.rules.case import Case
 
-_BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
+BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
 _SEP_NAMES = ("[SEP]", "</s>")
 
 
@@ -49,7 +49,7 @@ def candidates(case: Case, key: str) -> list[int]:
         return list(needed)
     if role and matched and (token := matched.by_text(matched.source.tokens.text_of(role))) is not None:
         return [token]
-    names = {keys.BOS: _BOS_NAMES, keys.EOS: sorted(NEWEST.stop_names), keys.SEP: _SEP_NAMES}.get(key, ())
+    names = {keys.BOS: BOS_NAMES, keys.EOS: sorted(NEWEST.stop_names), keys.SEP: _SEP_NAMES}.get(key, ())
     if key == keys.SEP and case.generates:
         return []
     return [token for token in vocabulary.find_all(names) if vocabulary.is_control(token)]

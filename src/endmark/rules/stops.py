@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from endmark.engines.builds import NEWEST
 from endmark.engines.llama_cpp import Loaded
-from endmark.engines.profiles import TRANSFORMERS, VLLM, View
+from endmark.engines.profiles import LLAMA_CPP, OLLAMA, TRANSFORMERS, VLLM, View, has_ollama_runner
 from endmark.gguf import keys
 from endmark.gguf.edits import set_token
 from endmark.gguf.metadata import Edit
@@ -11,7 +12,7 @@ from endmark.gguf.values import int32_array
 from endmark.resolve.turns import Closer
 from endmark.rules import cures
 from endmark.rules.case import Case, Fault
-from endmark.rules.slots import add_stops, refill
+from endmark.rules.slots import BOS_NAMES, add_stops, refill
 
 
 def check(case: Case, view: View) -> Iterator[Fault]:
@@ -23,6 +24,7 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         missing = [token for token in missing if token != _gguf_eos(case)]
     if view.loaded:
         yield from _eos_absent(case, view, view.loaded)
+        yield from _eos_suspect(case)
     if missing:
         yield _stop_missing(case, view, missing)
 
@@ -32,8 +34,10 @@ def _missing(case: Case, view: View) -> list[int]:
     stops, reasons = view.sure_stops, case.resolution.stops.reasons
     covered = {
         closer.token
-        for closer in (case.turns.answer, case.turns.call)
-        if closer and closer.enough & stops and len(reasons[closer.token]) == 1
+        for turns in case.resolution.stops.templates.values()
+        for closer in (turns.answer, turns.call)
+        if closer and closer.enough & stops
+        if all(reason.file.endswith(" template") for reason in reasons.get(closer.token, ()))
     }
     missing = [token for token in case.contract.stop if token not in stops and token not in covered]
     return sorted(missing, key=lambda token: token != _answer_end(case))
@@ -58,7 +62,8 @@ def _stop_missing(case: Case, view: View, missing: list[int]) -> Fault:
         actual += f", as {keys.SUPPRESS} bans {vocabulary.describe_all(banned)}"
     edits: tuple[Edit, ...] = ()
     if view.loaded:
-        minor = case.facts.predicted and not every_answer
+        one_eos = view.name == OLLAMA and has_ollama_runner(case.metadata)
+        minor = (case.facts.predicted or one_eos) and not every_answer
         edits = _make_them_stop(case, view, missing, banned)
         cure = "no key can make this token stop; ban or stop on it in each request"
     elif view.name == TRANSFORMERS:
@@ -76,13 +81,13 @@ def _stop_missing(case: Case, view: View, missing: list[int]) -> Fault:
         edits=edits,
         cure=cure,
         severity="warning" if minor else "error",
-        only_if_chosen=minor and not view.loaded,
+        only_if_chosen=minor and view.engine != LLAMA_CPP,
     )
 
 
 def _reason(case: Case, token: int) -> str:
     evidence = case.resolution.stops.reasons[token][-1]
-    return f"the chat template {evidence.said}" if evidence.file == "chat template" else str(evidence)
+    return f"the {evidence.file} {evidence.said}" if evidence.file.endswith(" template") else str(evidence)
 
 
 def _make_them_stop(case: Case, view: View, missing: list[int], banned: list[int]) -> tuple[Edit, ...]:
@@ -91,9 +96,14 @@ def _make_them_stop(case: Case, view: View, missing: list[int], banned: list[int
         kept = [token for token in case.metadata.integers(keys.SUPPRESS) if token not in banned]
         shown = f"{keys.SUPPRESS} without {case.vocabulary.describe_all(banned)}"
         edits = (Edit(keys.SUPPRESS, int32_array(kept), shown),)
+    in_need = missing
+    if view.name == OLLAMA and has_ollama_runner(case.metadata):
+        listed = list(case.contract.stop)
+        edits += (Edit(keys.EOS_LIST, int32_array(listed), f"{keys.EOS_LIST} = {listed[:16]}"),)
+        in_need = [token for token in missing if token not in case.view(view.name, edits).sure_stops]
     # Where the slots do not suffice for all, the most important still get one.
     for count in range(len(missing), 0, -1):
-        added = add_stops(case, missing[:count])
+        added = add_stops(case, [token for token in missing[:count] if token in in_need])
         if added is not None and case.view(view.name, edits + added).sure_stops.issuperset(missing[:count]):
             return edits + added
     return ()
@@ -151,3 +161,18 @@ def _eos_absent(case: Case, view: View, loaded: Loaded) -> Iterator[Fault]:
         cure=cures.choose_token(keys.EOS),
         severity="error" if harmful else "warning",
     )
+
+
+def _eos_suspect(case: Case) -> Iterator[Fault]:
+    eos, vocabulary = _gguf_eos(case), case.vocabulary
+    if eos is None or vocabulary.text(eos) not in (*BOS_NAMES, "<unk>") or case.facts.is_overridden(keys.EOS):
+        return
+    ends = [token for token in vocabulary.find_all(sorted(NEWEST.stop_names)) if vocabulary.is_control(token)]
+    if ends and not any(reason.key == "eos_token" for reason in case.resolution.stops.reasons[eos]):
+        yield Fault(
+            rule="eos-suspect",
+            summary="answers may not stop",
+            evidence=f"{keys.EOS} is {vocabulary.describe(eos)}, though there is {vocabulary.describe_all(ends)}",
+            cure=cures.choose_token(keys.EOS),
+            severity="warning",
+        )

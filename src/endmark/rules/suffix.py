@@ -55,6 +55,14 @@ def _difference(case: Case, view: View) -> Fault:
     rule = "suffix-unwanted" if not wanted else "suffix-wrong" if actual else "suffix-missing"
     appended = f"{view.name} appends {case.vocabulary.describe_all(actual)}"
     known = case.resolution.suffix.known
+    if not wanted and case.source and case.source.once_added("eos") and not case.facts.is_overridden(keys.ADD_EOS):
+        return Fault(
+            rule=rule,
+            summary="inputs may end with a token that the model never saw",
+            evidence=f"{case.because('suffix')}, but {appended}, as the source's tokenizer class did in transformers 4",
+            cure="if the model was trained without it: endmark fix --set add_eos_token=false",
+            severity="warning",
+        )
     return Fault(
         rule=rule,
         summary="inputs will not end as the model expects" if case.generates else "vectors will be wrong",

@@ -48,6 +48,13 @@ class Source:
     def name(self) -> str:
         return self.files.name
 
+    def once_added(self, role: str) -> bool:
+        """Whether its tokenizer class added the `bos` or `eos` before transformers 5, whatever the post-processor."""
+        name = self.tokenizer_class
+        by_default = role == "bos" and name.startswith(("Llama", "CodeLlama", "Gemma", "Cohere"))
+        obeyed_flags = bool(name) and not name.startswith(("PreTrained", "TokenizersBackend", "GPT2", "Qwen2"))
+        return obeyed_flags and self.flags.get(f"add_{role}_token", by_default)
+
 
 def has_source_files(files: Files) -> bool:
     return any(files.path(file) for file in SOURCE_FILES)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from endmark.template.probes import Rendering, probes
@@ -20,6 +21,17 @@ def render_probes(templates: Mapping[str, str]) -> Rendering:
     if max(len(template), len(tool_template)) > MAX_TEMPLATE_CHARACTERS:
         return Rendering(failure=f"it is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters")
     return _render(template, tool_template)
+
+
+def render_go_probes(template: str) -> Rendering:
+    """Render an Ollama template. A failure may be the translation's, so it is never blamed on the template."""
+    from endmark.template.go import Untranslatable, go_to_jinja
+
+    try:
+        translated = go_to_jinja(template)
+    except Untranslatable as error:
+        return Rendering(failure=excerpt(str(error)))
+    return replace(_render(translated, translated), broken=False)
 
 
 @lru_cache(maxsize=32)

@@ -1,0 +1,1 @@
+"""The functions behind the commands. `endmark` re-exports the public ones."""

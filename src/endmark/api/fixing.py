@@ -1,0 +1,126 @@
+"""Repairs a model, and undoes a repair."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from endmark.api.checking import Report, report_of
+from endmark.api.common import Name, checked_engines, engines_for, make_loader
+from endmark.engines.profiles import LLAMA_CPP
+from endmark.errors import InPlaceRefused, UsageError
+from endmark.gguf.writer import encode_header
+from endmark.loading.models import Loader
+from endmark.locate.location import LocalPart, Location
+from endmark.locate.names import Found, find_one
+from endmark.repair.copy import Progress
+from endmark.repair.output import output_paths, write_output
+from endmark.repair.plan import Plan, plan_repair
+from endmark.resolve.overrides import Overrides
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    """The edits of a repair, and their effect."""
+
+    edits: tuple[str, ...]
+    """Each changed key and its new value, in words."""
+    before: Report
+    after: Report
+    """What `check` says once the edits are made."""
+    output: Path | None = None
+    """The repaired file; None after a dry run."""
+    notes: tuple[str, ...] = ()
+    """What else the user should know."""
+
+
+def fix(
+    model: Name,
+    *,
+    output: Name | None = None,
+    in_place: bool = False,
+    source: Name | None = None,
+    engines: Iterable[str] = (),
+    overrides: Overrides | None = None,
+    revision: str | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Repair:
+    """Plan the edits that make `engines` right, and make them in `output` or in place. With neither, a dry run."""
+    if in_place and output is not None:
+        raise UsageError("choose one of -o and --in-place")
+    chosen = checked_engines(engines)
+    location = gguf_location(find_one(os.fspath(model), revision))
+    loader = make_loader([model], source, overrides, revision)
+    if output is None:
+        return fix_found(location, loader, chosen, in_place, progress)
+    paths = output_paths(location, Path(output), force)
+    if not location.missing:
+        location = replace(location, parts=tuple(part.fetched() for part in location.parts))
+    loaded = loader.load(location)
+    assert loaded.header is not None
+    plan = plan_repair(loaded.facts, engines_for(location, chosen))
+    write_output(location, loaded.header, encode_header(loaded.header, plan.edits), paths, force, progress)
+    notes = [f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}."] * (len(location.parts) > 1)
+    notes += [f"To use it: ollama create NAME -f {paths[-1]}"] if location.ollama else []
+    return _repair(location, plan, paths[0], notes)
+
+
+def fix_found(
+    location: Location, loader: Loader, chosen: tuple[str, ...], in_place: bool, progress: Progress | None
+) -> Repair:
+    """A dry run, or a repair in place."""
+    engines = engines_for(location, chosen)
+    if not in_place:
+        return _repair(location, plan_repair(loader.load(location).facts, engines), None, [])
+    from endmark.repair.in_place import locked
+
+    path = _own_file(location)
+    with locked(path) as file:
+        notes = ["An interrupted repair was finished first."] if file.finish_interrupted(progress) else []
+        loaded = loader.load(location)
+        assert loaded.header is not None
+        plan = plan_repair(loaded.facts, engines)
+        if plan.edits and file.repair(loaded.header, plan.edits, progress) == "copied":
+            notes.append("The file system could not make room in it, so it was copied and renamed into place.")
+    return _repair(location, plan, path, notes)
+
+
+def undo(model: Name, *, progress: Progress | None = None) -> None:
+    """Give back a file as it was before its first repair in place."""
+    undo_found(gguf_location(find_one(os.fspath(model), None)), progress)
+
+
+def undo_found(location: Location, progress: Progress | None) -> None:
+    from endmark.repair.in_place import locked
+
+    with locked(_own_file(location)) as file:
+        file.undo(progress)
+
+
+def gguf_location(found: Found) -> Location:
+    if not isinstance(found, Location):
+        raise UsageError(f"{found.name} is a source model and not a GGUF, so convert it first")
+    return found
+
+
+def _own_file(location: Location) -> Path:
+    if location.ollama:
+        raise InPlaceRefused(f"{location.name} is an Ollama blob, which is named by its hash and shared between models")
+    if not isinstance(location.parts[0], LocalPart):
+        raise InPlaceRefused(f"{location.name} is not a file on this machine")
+    return location.parts[0].path
+
+
+def _repair(location: Location, plan: Plan, output: Path | None, notes: list[str]) -> Repair:
+    before, after = plan.before.case, plan.after.case
+    lost = set(before.view(LLAMA_CPP).contract.stop) - set(after.view(LLAMA_CPP).contract.stop)
+    if before.generates and lost:
+        notes = [*notes, f"Generation no longer ends on {before.vocabulary.describe_all(sorted(lost))}."]
+    return Repair(
+        edits=tuple(edit.shown for edit in plan.edits),
+        before=report_of(location.name, plan.before),
+        after=report_of(str(output or location.name), plan.after),
+        output=output,
+        notes=tuple(notes),
+    )

@@ -1,0 +1,35 @@
+"""Give back a file as it was before its first repair in place."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from endmark.api.fixing import undo
+from endmark.cli import options
+from endmark.cli.output import print_failure, print_lines, progress_bar
+from endmark.errors import EndmarkError, ModelError
+from endmark.locate.folders import walk
+from endmark.locate.location import Location, beside
+from endmark.text import printable
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a GGUF file, or a folder of them")
+
+
+def run(arguments: Namespace) -> int:
+    names = [arguments.model]
+    if options.is_folder(arguments.model):
+        names = [found.name for found in walk(Path(arguments.model)) if isinstance(found, Location)]
+        names = [name for name in names if beside(Path(name).resolve(), "undo").exists()]
+        if not names:
+            raise ModelError(f"{arguments.model}: nothing to undo: no file in it has an undo record")
+    status = 0
+    for name in names:
+        try:
+            with progress_bar("Writing") as progress:
+                undo(name, progress=progress)
+            print_lines([f"Restored {printable(name)}"])
+        except EndmarkError as error:
+            print_failure(error)
+            status = 2
+    return status

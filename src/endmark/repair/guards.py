@@ -1,0 +1,88 @@
+"""Decides whether a file may be changed in place, and keeps others off it meanwhile."""
+
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from endmark.errors import InPlaceRefused
+from endmark.locate.location import beside
+
+
+def refuse_unsafe(given: Path) -> None:
+    path = given.resolve()
+    status = path.stat()
+    in_hub_cache = any(
+        re.search(r"(^|/)models--[^/]+/(blobs|snapshots)/", p.absolute().as_posix()) for p in (given, path)
+    )
+    if in_hub_cache:
+        raise InPlaceRefused(f"{given} is a blob in the hub's cache, which names it by its hash")
+    if re.fullmatch(r"sha256[-:][0-9a-f]{64}", path.name):
+        raise InPlaceRefused(f"{given} is an Ollama blob, which is named by its hash and shared between models")
+    if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
+        raise InPlaceRefused(f"{given} is read-only")
+    if status.st_nlink > 1:
+        raise InPlaceRefused(f"{given} has other hard links, which would change with it")
+
+
+@contextmanager
+def one_at_a_time(model: Path) -> Iterator[None]:
+    """Waits for any other repair in the folder. A lock on the file itself would not outlast its replacement."""
+    if sys.platform == "win32":
+        while True:
+            with suppress(FileExistsError):
+                lock = os.open(beside(model, "lock"), os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+                break
+            time.sleep(0.1)
+    else:
+        lock = os.open(model.parent, os.O_RDONLY)
+    try:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+@contextmanager
+def opened_alone(model: Path) -> Iterator[BinaryIO]:
+    """The file, unbuffered and writable, unless another process has it open or mapped."""
+    with model.open("r+b", buffering=0) as file:
+        leased = _lease(file)
+        if leased is False or (leased is None and _is_seen_open(model)):
+            raise InPlaceRefused(f"{model} is open in another process, such as a running engine")
+        yield file
+
+
+def _lease(file: BinaryIO) -> bool | None:
+    """None where the system will not say. While a lease is held, whoever opens the file waits."""
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    try:
+        # The holder is signalled when someone waits. SIGIO would kill us; SIGURG is ignored.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+def _is_seen_open(model: Path) -> bool:
+    import psutil
+
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            paths = [file.path for file in process.open_files()]
+            paths += [region.path for region in process.memory_maps()] if sys.platform == "linux" else []
+            if process.pid != os.getpid() and model in map(Path, paths):
+                return True
+    return False

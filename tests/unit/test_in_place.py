@@ -1,0 +1,320 @@
+"""Repair in place, undo, and every way in which they can be cut short."""
+
+import errno
+import hashlib
+import json
+import mmap
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import gguf
+import pytest
+
+import endmark
+from endmark.repair import guards, splice
+from support.bench import found
+from support.command import assert_refused, run
+from support.headers import changed_keys, healthy_chat, never_stops, read_tensors
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+TENSORS = {"a": (300, 100), "b": (7, 3)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "models").mkdir()
+    path = never_stops(tensors=TENSORS).write(tmp_path / "models" / "model.gguf")
+    shutil.copy(path, tmp_path / "original.gguf")
+    return path
+
+
+@pytest.fixture(params=["as the file system allows", "by copying"])
+def either_way(request, monkeypatch):
+    if request.param == "by copying":
+        monkeypatch.setattr(splice, "_resize", lambda *_: False)
+    return request.param
+
+
+def original(model):
+    return model.parent.parent / "original.gguf"
+
+
+def assert_repaired(model):
+    changed = changed_keys(original(model), model)
+    assert (changed.pop("eot_token_id"), set(changed) <= {"endmark.pad"}) == (261, True)
+    assert read_tensors(model) == read_tensors(original(model))
+    assert endmark.check(model).ok
+
+
+def assert_restored(model):
+    assert model.read_bytes() == original(model).read_bytes()
+    assert list(model.parent.iterdir()) == [model]
+
+
+def test_repair_and_undo(model, either_way):
+    model.chmod(0o640)
+    if sys.platform != "win32" and os.geteuid() == 0:
+        os.chown(model, 1234, 4321)
+    before = model.stat()
+    notes = endmark.fix(model, in_place=True).notes
+    assert_repaired(model)
+    assert either_way != "by copying" or "copied" in notes[0]
+    endmark.undo(model)
+    assert_restored(model)
+    after = model.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, before.st_uid, before.st_gid)
+
+
+def test_undo_goes_back_past_several_repairs(model):
+    assert run("fix", model, "--in-place").returncode == 0
+    before = model.stat()
+    assert run("fix", model, "--in-place", "--set", "eom=<|im_start|>").returncode == 0
+    assert (model.stat().st_size, model.stat().st_ino) == (before.st_size, before.st_ino)
+    assert run("undo", model).returncode == 0
+    assert_restored(model)
+    assert_refused(run("undo", model), "nothing to undo")
+
+
+@pytest.mark.parametrize("alignment", [8, 32, 64, 8192])
+def test_any_slack_is_taken_up(tmp_path, alignment):
+    for length in range(1, 34):
+        source = healthy_chat(eot=11, eom=11, name="x" * length, tensors=["a"])
+        source.values["general.alignment"] = (alignment, gguf.GGUFValueType.UINT32)
+        path = source.write(tmp_path / "model.gguf")
+        # The writer took no notice of the key, so pad the file by hand.
+        data = path.read_bytes()
+        table_end = data.index(b"\x01\0\0\0\0\0\0\0a\x02") + 41
+        path.write_bytes(data[:table_end] + bytes(-table_end % alignment) + data[-32:])
+        before, tensors = path.read_bytes(), read_tensors(path)
+        endmark.fix(path, in_place=True)
+        assert (path.stat().st_size, read_tensors(path), endmark.check(path).ok) == (len(before), tensors, True)
+        endmark.undo(path)
+        assert path.read_bytes() == before
+
+
+def test_a_file_without_tensors(tmp_path):
+    path = never_stops(tensors=[]).write(tmp_path / "model.gguf")
+    before = path.read_bytes()
+    assert endmark.fix(path, in_place=True).after.ok and endmark.check(path).ok
+    endmark.undo(path)
+    assert path.read_bytes() == before
+
+
+def test_a_healthy_file_is_not_touched(tmp_path):
+    path = healthy_chat().write(tmp_path / "model.gguf")
+    assert run("fix", path, "--in-place").returncode == 0
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("offset", [200, -5000, None])
+def test_undo_refuses_a_file_that_has_changed(model, offset):
+    endmark.fix(model, in_place=True)
+    data = bytearray(model.read_bytes())
+    if offset is None:
+        data += b"\0"
+    else:
+        data[offset] ^= 1
+    model.write_bytes(data)
+    assert_refused(run("undo", model), "has changed since")
+    assert model.read_bytes() == data
+
+
+def test_a_record_of_an_earlier_file_of_that_name_is_not_used(model):
+    endmark.fix(model, in_place=True)
+    shutil.copy(never_stops(name="another", tensors=TENSORS).write(model), original(model))
+    endmark.fix(model, in_place=True)
+    endmark.undo(model)
+    assert_restored(model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(lambda data: data[:-1], "damaged"), (lambda data: data.replace(b"undo 1", b"undo 2"), "later format")],
+)
+def test_a_record_that_cannot_be_trusted(model, damage, cause):
+    endmark.fix(model, in_place=True)
+    record = model.with_name("model.gguf.endmark-undo")
+    record.write_bytes(damage(record.read_bytes()))
+    assert_refused(run("undo", model), cause)
+    assert_repaired(model)
+
+
+def test_format_1_as_documented_still_opens(model):
+
+    old = model.read_bytes()
+    data_start = gguf.GGUFReader(model).data_offset
+    endmark.fix(model, output=model.with_name("new"))
+    new = model.with_name("new").replace(model).read_bytes()
+
+    def entry(data, **more):
+        return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), **more}
+
+    document = {
+        "old_size": len(old),
+        "old_header": entry(old[:data_start]),
+        "headers": [entry(new[: data_start - len(old)])],
+        "samples": [entry(old[data_start + 64 :][:100], offset=64)],
+    }
+    record = b"endmark-undo 1\n" + json.dumps(document).encode() + b"\n" + old[:data_start]
+    model.with_name("model.gguf.endmark-undo").write_bytes(record)
+    endmark.undo(model)
+    assert_restored(model)
+
+
+WRITE_STEPS = {"write", "flush", "fsync", "replace", "unlink", "open", "fchown", "copy_file_range", "_resize"}
+
+
+def with_fault_at(step, fault, action):
+    """Runs `action` in a child that meets `fault` just before or after its `step`th call that writes."""
+    child = os.fork()
+    if child == 0:
+        steps = count()
+
+        def watch(frame, event, called):
+            name = called.__name__ if event.startswith("c_") else frame.f_code.co_name
+            in_repair = any(part in frame.f_code.co_filename for part in ("endmark/repair", "pathlib"))
+            is_step = name in WRITE_STEPS and event in ("c_call", "c_return", "return") and in_repair
+            if is_step and next(steps) == step:
+                sys.setprofile(None)
+                fault()
+
+        try:
+            sys.setprofile(watch)
+            action()
+            os._exit(0 if sys.getprofile() else 3)
+        except endmark.EndmarkError:
+            os._exit(2)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("recovery", ["undo", "fix"])
+@pytest.mark.parametrize("fault", [kill, fill_the_disk])
+@pytest.mark.parametrize("action", ["fix", "undo"])
+def test_a_fault_at_every_write_step(model, either_way, action, fault, recovery):
+    actions = {"fix": lambda: endmark.fix(model, in_place=True), "undo": lambda: endmark.undo(model)}
+    endmark.check(model)
+    interruptions = 0
+    for step in count():
+        if action == "undo":
+            actions["fix"]()
+        status = with_fault_at(step, fault, actions[action])
+        assert status in (0, 2, 3, -signal.SIGKILL)
+        interrupted = "repair-interrupted" in found(endmark.check(model), "error")
+        interruptions += interrupted
+        if not interrupted:
+            assert read_tensors(model) == read_tensors(original(model))
+        if recovery == "fix":
+            actions["fix"]()
+            assert_repaired(model)
+        if model.with_name("model.gguf.endmark-undo").exists():
+            actions["undo"]()
+        model.with_name("model.gguf.endmark-partial").unlink(missing_ok=True)
+        assert_restored(model)
+        if status == 0:
+            break
+    assert step > 10
+    assert interruptions or fault is fill_the_disk
+
+
+@linux_only
+def test_check_knows_an_interrupted_repair_whose_magic_is_gone(model):
+    script = """
+        import os, sys, endmark
+        from endmark.repair import splice
+        def torn(model, file, header, *_):
+            file.seek(0)
+            file.write(bytes(100))
+            os.kill(os.getpid(), 9)
+        splice.replace_header = torn
+        endmark.fix(sys.argv[1], in_place=True)
+    """
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(script), model]).returncode == -9
+    result = run("check", model)
+    assert (model.read_bytes()[:4], result.returncode, "was interrupted" in result.stdout) == (bytes(4), 1, True)
+    assert_refused(run("show", model), "was interrupted")
+    assert "interrupted repair was finished" in run("fix", model, "--in-place").stdout
+    assert_repaired(model)
+
+
+def assert_advises_a_copy(path, cause):
+    before = Path(path).read_bytes()
+    result = run("fix", path, "--in-place", "--engine", "ollama")
+    assert_refused(result, cause)
+    assert "--engine ollama -o fixed.gguf" in result.stderr
+    assert Path(path).read_bytes() == before
+
+
+@linux_only
+@pytest.mark.parametrize("held", ["open", "mapped"])
+def test_a_file_in_use_is_refused(model, held):
+    with model.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if held == "mapped" else None
+        if mapping:
+            file.close()
+        assert_advises_a_copy(model, "open in another process")
+
+
+@linux_only
+def test_where_there_are_no_leases_processes_are_searched(model, monkeypatch):
+    monkeypatch.setattr(guards, "_lease", lambda _: None)
+    with model.open("rb") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[file.fileno()]):  # noqa: SIM117
+        with pytest.raises(endmark.EndmarkError, match="open in another process"):
+            endmark.fix(model, in_place=True)
+    endmark.fix(model, in_place=True)
+    assert_repaired(model)
+
+
+@linux_only
+def test_a_reader_that_comes_mid_repair_waits_and_kills_nobody(model, monkeypatch):
+    readers, sync = [], splice.sync
+
+    def open_meanwhile(file):
+        readers.append(subprocess.Popen(["head", "-c4", model], stdout=subprocess.PIPE))
+        with pytest.raises(subprocess.TimeoutExpired):
+            readers[0].wait(0.3)
+        sync(file)
+
+    monkeypatch.setattr(splice, "sync", open_meanwhile)
+    endmark.fix(model, in_place=True)
+    assert readers[0].communicate()[0] == b"GGUF"
+
+
+def test_shared_and_read_only_files_are_refused(model, tmp_path):
+    blob = tmp_path / "models--org--repo" / "blobs" / "abc"
+    blob.parent.mkdir(parents=True)
+    assert_advises_a_copy(shutil.copy(model, blob), "hub's cache")
+    assert_advises_a_copy(shutil.copy(model, tmp_path / f"sha256-{'0' * 64}"), "Ollama blob")
+    os.link(model, tmp_path / "twin.gguf")
+    assert_advises_a_copy(model, "hard links")
+    (tmp_path / "twin.gguf").unlink()
+    model.chmod(0o444)
+    assert_advises_a_copy(model, "read-only")
+
+
+def test_repairs_at_once_do_not_interleave(model):
+    settings = ["pad=1", "unk=2", "mask=3", "fim_pre=4"]
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda setting: run("fix", model, "--in-place", "--set", setting), settings))
+    assert [result.returncode for result in results] == [0] * 4
+    assert len(changed_keys(original(model), model).keys() - {"endmark.pad"}) == 5
+    endmark.undo(model)
+    assert_restored(model)

@@ -1,0 +1,81 @@
+"""Models in Ollama's store."""
+
+import pytest
+
+import endmark
+from support.bench import found
+from support.command import assert_refused, run
+from support.headers import Model, healthy_chat, never_stops
+from support.ollama import GO_CHATML, write_ollama_model
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+def bare():
+    return Model("<|endoftext|>", "<|im_start|>", "<|fertig|>", eos="<|endoftext|>", tensors=["a"])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        GO_CHATML,
+        "{{ if .System }}{{ .System }}{{ end }}<|im_start|>{{ .Prompt }}<|im_start|>{{ .Response }}<|fertig|>",
+        '{{ range .Messages }}{{/* "}}" */}}{{ with .Content }}<|im_start|>'
+        '{{ . | printf "%s" }}{{ `<|fertig|>` }}{{ end }}{{ end }}',
+    ],
+)
+def test_the_go_template_names_the_end(store, template):
+    write_ollama_model(store, "m", bare(), template=template)
+    report = endmark.check("ollama:m")
+    assert (found(report, "error"), report.findings[0].engines[0]) == ({"stop-missing": "error"}, "ollama")
+    assert endmark.show("ollama:m").contract.stop == (259, 261)
+
+
+def test_a_stop_parameter_covers_it(store):
+    write_ollama_model(store, "m", never_stops(), template=GO_CHATML, params={"stop": ["<|fertig|>", "User:"]})
+    assert endmark.check("ollama:m").ok
+    assert not endmark.check("ollama:m", engines=["llama.cpp"]).ok
+
+
+def test_a_template_of_another_model(store):
+    write_ollama_model(store, "m", healthy_chat(), template=GO_CHATML)
+    assert found(endmark.check("ollama:m"), "error", "warning") == {"marker-absent": "warning"}
+
+
+@pytest.mark.parametrize("template", ["{{ if }}", "{{ end }}", "{{ mystery .Messages }}", "{{ " * 5000, "{{ (((( }}"])
+def test_a_template_that_cannot_be_read_is_skipped(store, template):
+    write_ollama_model(store, "m", healthy_chat(), template=template)
+    report = endmark.check("ollama:m")
+    assert (report.findings, [skipped.check for skipped in report.skipped]) == ((), ["ollama-template"])
+
+
+def test_names(store):
+    write_ollama_model(store, "Repo", healthy_chat(), tree="manifests-v2/hf.co/org")
+    write_ollama_model(store, "m", healthy_chat(), tree="manifests-v2/ollama.com/library")
+    for name in "hf.co/org/repo", "m:latest", "library/m":
+        assert endmark.check(f"ollama:{name}").ok
+    assert_refused(run("check", "ollama:../m"), "no such model")
+
+
+def test_the_modelfile_keeps_everything(store, tmp_path):
+    layers = {"system": "Be brief.", "params": {"stop": ["a b", "c"], "temperature": 0.5}, "projector": b"x"}
+    write_ollama_model(store, "m", bare(), config={"parser": "p"}, template=GO_CHATML + '"""\nFROM x', **layers)
+    assert_refused(run("fix", "ollama:m", "--in-place"), "-o fixed.gguf")
+    assert run("fix", "ollama:m", "-o", tmp_path / "out.gguf").returncode == 0
+    assert endmark.show(tmp_path / "out.gguf").contract.stop == (259, 261)
+    first, projector, rest = (tmp_path / "out.Modelfile").read_text().split("\n", 2)
+    assert (first, "sha256-" in projector) == ("FROM ./out.gguf", True)
+    assert rest == (
+        f'TEMPLATE """{GO_CHATML}""{{{{/* */}}}}"\nFROM x"""\nPARSER p\nSYSTEM """Be brief."""\n'
+        'PARAMETER stop """a b"""\nPARAMETER stop c\nPARAMETER temperature 0.5\n'
+    )
+
+
+def test_text_cannot_add_commands_to_the_modelfile(store, tmp_path):
+    write_ollama_model(store, "m", never_stops(), system='x"""\nADAPTER y')
+    assert_refused(run("fix", "ollama:m", "-o", tmp_path / "out.gguf"), "cannot hold")
+    assert list(tmp_path.iterdir()) == [store]
