@@ -1,7 +1,7 @@
 """The token contract: what a model needs, or what an engine will really do."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Kind: TypeAlias = Literal["chat", "base", "embedding", "reranker"]
 Pair: TypeAlias = tuple[int | Literal["A", "B"], ...]
@@ -40,3 +40,15 @@ class Evidence:
 
     def __str__(self) -> str:
         return f"{self.file}: {self.key} {self.said}"
+
+
+def contract_document(contract: Contract) -> dict[str, Any]:
+    """The contract as JSON output has it."""
+    return {
+        "prefix": list(contract.prefix),
+        "suffix": list(contract.suffix),
+        "pair": None if contract.pair is None else list(contract.pair),
+        "stop": list(contract.stop),
+        "eos": contract.eos,
+        "pooling": contract.pooling,
+    }

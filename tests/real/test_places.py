@@ -69,7 +69,13 @@ def ask(server, name):
 
 
 def create(server, folder, name, model, *lines):
-    settings = [f"FROM {model}", f'TEMPLATE """{GO_CHATML}"""', "PARAMETER temperature 0", "PARAMETER num_predict 24"]
+    settings = [
+        f"FROM {model}",
+        f'TEMPLATE """{GO_CHATML}"""',
+        "PARAMETER temperature 0",
+        "PARAMETER num_predict 24",
+        "PARAMETER repeat_penalty 1",
+    ]
     settings += ["SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face"]
     (folder / "Modelfile").write_text("\n".join([*settings, *lines]))
     server.create(name, folder / "Modelfile")

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from support.command import ENDMARK
+
 CACHE = Path(os.environ.get("ENDMARK_TEST_CACHE", Path.home() / ".cache" / "endmark-tests"))
 BUILDS = ("b9222", "b5649")
 
@@ -95,3 +97,18 @@ def ollama(home, **settings):
             [program, "create", name, "-f", modelfile], env=env, check=True, capture_output=True
         )
         yield client
+
+
+def engine_choice(engine):
+    """The arguments and environment that make endmark start `embedded`, or a build of llama-server."""
+    if engine == "embedded":
+        return ["--backend", "embedded"], {}
+    return [], {"PATH": f"{llama_cpp(engine) / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+def endmark_server(model, *arguments, engine="embedded", env=None, **options):
+    """With `--upstream` among the arguments, no engine is started."""
+    port = free_port()
+    chosen, variables = ([], {}) if "--upstream" in arguments else engine_choice(engine)
+    command = [*ENDMARK, "serve", model, "--port", port, *chosen, *arguments]
+    return running(command, port, env=os.environ | variables | (env or {}), **{"stderr": None} | options)

@@ -19,6 +19,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 XLM_R = "FacebookAI/xlm-roberta-base"
 ROBERTA = "FacebookAI/roberta-base"
 FLAN = "google/flan-t5-small"
@@ -26,6 +27,8 @@ VOCABULARY_ONLY = (XLM_R, ROBERTA, FLAN)
 
 # The converter knows these encoders only without their masked-word heads.
 _CONFIG_CHANGES = {XLM_R: {"architectures": ["XLMRobertaModel"]}, ROBERTA: {"architectures": ["RobertaModel"]}}
+# A BERT with XLM-R's tokenizer, which the converter reads only for XLM-R. Without a pad id it keeps all positions.
+_CONFIG_CHANGES[MULTILINGUAL] = {"architectures": ["XLMRobertaModel"], "pad_token_id": None}
 _CONVERTER_PACKAGE = "llama_cpp_python-0.3.38"
 
 

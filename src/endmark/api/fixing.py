@@ -9,7 +9,7 @@ from endmark.api.checking import Report, report_of
 from endmark.api.common import Name, checked_engines, engines_for, make_loader
 from endmark.engines.profiles import LLAMA_CPP
 from endmark.errors import InPlaceRefused, UsageError
-from endmark.gguf.writer import encode_header
+from endmark.gguf.metadata import NewTensor
 from endmark.loading.models import Loader
 from endmark.locate.location import LocalPart, Location
 from endmark.locate.names import Found, find_one
@@ -58,9 +58,8 @@ def fix(
     if not location.missing:
         location = replace(location, parts=tuple(part.fetched() for part in location.parts))
     loaded = loader.load(location)
-    assert loaded.header is not None
     plan = plan_repair(loaded.facts, engines_for(location, chosen))
-    write_output(location, loaded.header, encode_header(loaded.header, plan.edits), paths, force, progress)
+    write_output(loaded, plan.edits, paths, force, progress)
     notes = [f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}."] * (len(location.parts) > 1)
     notes += [f"To use it: ollama create NAME -f {paths[-1]}"] if location.ollama else []
     return _repair(location, plan, paths[0], notes)
@@ -80,7 +79,9 @@ def fix_found(
         notes = ["An interrupted repair was finished first."] if file.finish_interrupted(progress) else []
         loaded = loader.load(location)
         assert loaded.header is not None
-        plan = plan_repair(loaded.facts, engines)
+        plan = plan_repair(replace(loaded.facts, can_add_tensors=False), engines)
+        if any(isinstance(edit, NewTensor) for edit in plan_repair(loaded.facts, engines).edits):
+            notes.append("The rest needs new tensors, which only a repair with -o can add.")
         if plan.edits and file.repair(loaded.header, plan.edits, progress) == "copied":
             notes.append("The file system could not make room in it, so it was copied and renamed into place.")
     return _repair(location, plan, path, notes)

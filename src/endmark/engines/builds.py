@@ -23,6 +23,7 @@ class Tokenizer:
 @dataclass(frozen=True, kw_only=True)
 class Build:
     name: str
+    number: int
     tokenizers: Mapping[str, Tokenizer]
     stop_names: frozenset[str]
     """Texts that stop whatever the keys say."""
@@ -38,6 +39,8 @@ class Build:
     """`</s>` goes on when one of these stops."""
     spares_s_with: tuple[str, ...] = ()
     """`</s>` goes on when one of these is in the vocabulary."""
+    dense_layers: Mapping[str, int] = field(default_factory=dict)
+    """How many linear layers an architecture loads after its pooling."""
     reads_suppress: bool = False
     reads_pair_keys: bool = False
     """Whether flags and a rerank prompt shape a pair. Before, it was always BOS A EOS SEP B EOS."""
@@ -53,6 +56,7 @@ _PLAMO = Tokenizer({keys.BOS: 1, keys.EOS: 2})
 
 B5649 = Build(
     name="b5649",
+    number=5649,
     tokenizers={
         "llama": Tokenizer({keys.BOS: 1, keys.EOS: 2}, frozenset({keys.ADD_BOS})),
         "bert": Tokenizer({keys.BOS: 101, keys.SEP: 102}, frozenset({keys.ADD_BOS, keys.ADD_SEP}), "always"),
@@ -91,6 +95,8 @@ def _with_slot_names(build: Build, added: Mapping[str, tuple[str, ...]]) -> dict
 B9222 = replace(
     B5649,
     name="b9222",
+    number=9222,
+    dense_layers={"gemma-embedding": 2},
     tokenizers={**B5649.tokenizers, "plamo2": _PLAMO, "gemma4": Tokenizer(is_bpe=True)},
     stop_names=B5649.stop_names
     | _names("<|return|> <|call|> <|flush|> <|calls|> </s> [EOT] [EOS] <|end_of_text|> <end_of_utterance>")
@@ -118,6 +124,8 @@ B9222 = replace(
 NEWEST = replace(
     B9222,
     name="newest",
+    number=11549,  # The build in xllamacpp that agrees with that commit.
+    dense_layers={**B9222.dense_layers, "qwen3": 1},
     tokenizers={**B9222.tokenizers, "hybriddna": _BPE, "whitespace": _BPE, "plamo3": _PLAMO},
     stop_names=B9222.stop_names | _names("<|eot|> [e~[ <|ifm|im_end|>"),
     slot_names=_with_slot_names(

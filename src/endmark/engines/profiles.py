@@ -63,6 +63,14 @@ def engine_names(chosen: Iterable[str]) -> tuple[str, ...]:
     return names
 
 
+def engine_for_build(number: int | None) -> str:
+    """The profile of the newest known build that is not newer than `number`."""
+    if number is None or number >= NEWEST.number:
+        return LLAMA_CPP
+    older = [build for build in BUILDS if build.number <= number] or [BUILDS[0]]
+    return f"{LLAMA_CPP}@{older[-1].name}"
+
+
 def view(name: str, metadata: Metadata, source: MatchedSource | None, kind: Kind, source_alone: bool) -> View:
     """With `source_alone`, `metadata` is a prediction, and transformers loads the source's own files."""
     if name == VLLM or (name == TRANSFORMERS and source_alone):

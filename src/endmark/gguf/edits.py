@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from endmark.gguf import keys
-from endmark.gguf.metadata import Edit, Metadata
+from endmark.gguf.metadata import Edit, Metadata, NewTensor
 from endmark.gguf.values import boolean, int32_array, string, uint32
 from endmark.text import excerpt
 from endmark.vocabulary import TokenType
@@ -44,4 +44,4 @@ def make_control(metadata: Metadata, tokens: Iterable[int]) -> Edit:
 
 def changes(metadata: Metadata, edits: Iterable[Edit]) -> tuple[Edit, ...]:
     """The edits that make a difference."""
-    return tuple(edit for edit in edits if metadata.values.get(edit.key) != edit.value)
+    return tuple(edit for edit in edits if isinstance(edit, NewTensor) or metadata.values.get(edit.key) != edit.value)

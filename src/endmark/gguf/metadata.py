@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from endmark.gguf import keys
 from endmark.gguf.header import Header
-from endmark.gguf.tensors import Tensor
+from endmark.gguf.tensors import F32, Tensor
 from endmark.gguf.values import Value, ValueType
 from endmark.vocabulary import Vocabulary
 
@@ -18,6 +18,16 @@ class Edit:
     value: Value | None
     shown: str = field(compare=False)
     """The edit in words, such as `tokenizer.ggml.eot_token_id = 2`."""
+
+
+@dataclass(frozen=True)
+class NewTensor(Edit):
+    """A tensor to add under the name `key`. Its data is fetched only when the file is written."""
+
+    shape: tuple[int, ...]
+    origin: str
+    """The folder of a source's Dense module, or with `rows` the name of a table in the GGUF."""
+    rows: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,12 +48,14 @@ class Metadata:
         return cls(values, vocabulary, {tensor.name: tensor for tensor in header.tensors}, header.order == ">")
 
     def edited(self, edits: Iterable[Edit]) -> "Metadata":
+        edits = list(edits)
         changes = {edit.key: edit.value for edit in edits}
+        added = {edit.key: Tensor(edit.key, edit.shape, F32, 0) for edit in edits if isinstance(edit, NewTensor)}
         values = {key: value for key, value in {**self.values, **changes}.items() if value is not None}
         vocabulary = self.vocabulary
         if keys.TOKEN_TYPES in changes:
             vocabulary = vocabulary.retyped(_integers(changes[keys.TOKEN_TYPES]))
-        return replace(self, values=values, vocabulary=vocabulary)
+        return replace(self, values=values, vocabulary=vocabulary, tensors={**self.tensors, **added})
 
     def text(self, key: str) -> str:
         value = self.values.get(key)

@@ -3,6 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
+F32 = 0
 # ggml type id: (values per block, bytes per block).
 _BLOCKS = {
     0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 9: (32, 36),
@@ -29,3 +30,9 @@ class Tensor(NamedTuple):
             return None
         values, size = _BLOCKS[self.type]
         return prod(self.shape) // values * size
+
+
+class TensorData(NamedTuple):
+    shape: tuple[int, ...]
+    type: int
+    data: bytes

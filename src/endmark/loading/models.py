@@ -44,7 +44,8 @@ class Loader:
         if not isinstance(found, Location):
             return Model(found.name, _rendered(self._source_alone(found)))
         header, metadata = self._headers.read(found)
-        facts = Facts(metadata, overrides=parse_overrides(self._overrides, metadata))
+        can_grow = len(found.parts) == 1 and not metadata.big_endian
+        facts = Facts(metadata, overrides=parse_overrides(self._overrides, metadata), can_add_tensors=can_grow)
         if self._named:
             if mismatch := self._mismatch(self._named, metadata.vocabulary):
                 raise SourceError(f"{self._named.name}: another model's source, not {found.name}'s: {mismatch}")

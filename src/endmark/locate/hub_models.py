@@ -16,7 +16,7 @@ _LARGE_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 
 
 @dataclass(frozen=True)
-class _HubPart:
+class HubPart:
     name: str
     repository: Repository
     file: str
@@ -80,6 +80,6 @@ def _choices(names: list[str]) -> str:
 
 def _location(repository: Repository, prefix: str, first: str) -> Location:
     files = part_names(first)
-    parts = tuple(_HubPart(f"{prefix}/{file}", repository, file) for file in files)
+    parts = tuple(HubPart(f"{prefix}/{file}", repository, file) for file in files)
     missing = next((part.name for part in parts if part.file not in repository.files), None)
     return Location(parts[0].name, parts, SmallFiles(repository), missing=missing)

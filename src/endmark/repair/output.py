@@ -1,15 +1,19 @@
 """Writes a repaired model under a new name, with its other parts and its Modelfile: all of them, or none."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from endmark.errors import FileChanged, UsageError, WriteError, reason
-from endmark.gguf.header import Header
-from endmark.locate.location import LocalPart, Location, Part, numbered, part_names
+from endmark.gguf.metadata import Edit
+from endmark.gguf.writer import encode_header
+from endmark.loading.models import Model
+from endmark.locate.location import LocalPart, Location, Part, Stream, numbered, part_names
 from endmark.repair.copy import Progress, copy_bytes, refuse_existing, staged
 from endmark.repair.modelfile import modelfile
+from endmark.repair.tensors import fetch_tensors, write_with_tensors
 
 
 def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
@@ -31,25 +35,35 @@ def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
 
 
 def write_output(
-    location: Location,
-    header: Header,
-    new_header: Sequence[bytes],
-    paths: list[Path],
-    force: bool,
-    progress: Progress | None,
+    model: Model, edits: Sequence[Edit], paths: list[Path], force: bool, progress: Progress | None
 ) -> None:
-    size = header.file_size - header.data_start
+    location, header = model.location, model.header
+    assert location is not None and header is not None
+    tensors = fetch_tensors(model, edits)
+
+    def write_first(stream: Stream, size: int, output: BinaryIO) -> None:
+        if size != header.file_size or any(stream.read(len(piece)) != piece for piece in header.pieces):
+            raise FileChanged(f"{location.name}: the file changed while it was being read")
+        if tensors:
+            write_with_tensors(stream, header, edits, tensors, output, progress)
+        else:
+            output.writelines(encode_header(header, edits))
+            copy_bytes(stream, header.data_start, size - header.data_start, output, progress)
+
+    def write_later(stream: Stream, size: int, output: BinaryIO) -> None:
+        copy_bytes(stream, 0, size, output, progress)
+
     # The stack unwinds last in, first out, so the first part appears only once the rest are there.
     with ExitStack() as stack:
-        partial = stack.enter_context(staged(paths[0], sum(map(len, new_header)) + size, force))
+        partial = stack.enter_context(staged(paths[0], header.file_size, force))
         if location.ollama:
             text = modelfile(location.ollama, paths[:-1]).encode(errors="replace")
             stack.enter_context(staged(paths[-1], len(text), force)).write_bytes(text)
-        _copy(location.parts[0], partial, paths[0], progress, header, new_header)
+        _write(location.parts[0], partial, paths[0], write_first)
         for part, path in zip(location.parts[1:], paths[1:], strict=False):
             partial = stack.enter_context(staged(path, 0, force))
             if not _linked(part, partial):
-                _copy(part, partial, path, progress)
+                _write(part, partial, path, write_later)
 
 
 def _linked(part: Part, target: Path) -> bool:
@@ -61,21 +75,10 @@ def _linked(part: Part, target: Path) -> bool:
     return False
 
 
-def _copy(
-    part: Part,
-    partial: Path,
-    target: Path,
-    progress: Progress | None,
-    header: Header | None = None,
-    new_header: Sequence[bytes] = (),
-) -> None:
+def _write(part: Part, partial: Path, target: Path, write: Callable[[Stream, int, BinaryIO], None]) -> None:
     with part.open() as (stream, size):
-        if header and not (size == header.file_size and all(stream.read(len(p)) == p for p in header.pieces)):
-            raise FileChanged(f"{part.name}: the file changed while it was being read")
-        start = header.data_start if header else 0
         try:
             with partial.open("xb") as output:
-                output.writelines(new_header)
-                copy_bytes(stream, start, size - start, output, progress)
+                write(stream, size, output)
         except OSError as error:
             raise WriteError(f"{target}: cannot write: {reason(error)}") from error

@@ -1,7 +1,7 @@
 """Finds the edits after which nothing fixable is left. No I/O."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from endmark.gguf.edits import changes
 from endmark.gguf.metadata import Edit
@@ -21,7 +21,7 @@ def plan_repair(facts: Facts, engines: Sequence[str]) -> Plan:
     edits = {edit.key: edit for edit in facts.overrides}
     tried: list[tuple[Edit, ...]] = []
     while True:
-        after = diagnose(replace(facts, metadata=facts.metadata.edited(edits.values())), engines)
+        after = diagnose(facts.with_edits(edits.values()), engines)
         repair = next((repair for repair in after.repairs if repair not in tried), None)
         if repair is None:
             return Plan(changes(facts.metadata, edits.values()), diagnose(facts, engines), after)

@@ -5,20 +5,9 @@ from typing import Any
 
 from endmark.api.checking import Report
 from endmark.api.describing import Description
-from endmark.contract import Contract
+from endmark.contract import contract_document
 
 SCHEMA = 1
-
-
-def contract_document(contract: Contract) -> dict[str, Any]:
-    return {
-        "prefix": list(contract.prefix),
-        "suffix": list(contract.suffix),
-        "pair": None if contract.pair is None else list(contract.pair),
-        "stop": list(contract.stop),
-        "eos": contract.eos,
-        "pooling": contract.pooling,
-    }
 
 
 def show_document(description: Description) -> dict[str, Any]:

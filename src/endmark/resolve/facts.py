@@ -1,6 +1,7 @@
 """Everything that was read about a model, before any of it is weighed."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from endmark.contract import Evidence
@@ -33,6 +34,8 @@ class Facts:
     ignored_source: str | None = None
     """Why the files beside the GGUF were not used."""
     packaging: Packaging | None = None
+    can_add_tensors: bool = True
+    """False for a split model and for a repair in place."""
     predicted: bool = field(default=False, kw_only=True)
     """Whether there is no GGUF, and `metadata` is what conversion of the source would give."""
 
@@ -49,6 +52,9 @@ class Facts:
     def loaded(self) -> llama_cpp.Loaded | None:
         """The stated keys with the newest llama.cpp's defaults filled in."""
         return llama_cpp.load(self.stated, NEWEST)
+
+    def with_edits(self, edits: Iterable[Edit]) -> "Facts":
+        return replace(self, metadata=self.metadata.edited(edits))
 
     def is_overridden(self, *keys: str) -> bool:
         return any(edit.key in keys for edit in self.overrides)

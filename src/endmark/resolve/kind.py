@@ -22,8 +22,8 @@ def resolve_kind(facts: Facts) -> tuple[Kind, Evidence]:
             return facts.family.kind, facts.family_evidence("is recognised by its name")
     if pooling:
         return "reranker" if pooling == "rank" else "embedding", facts.key_evidence(pooling_key, f"is {pooling}")
-    if keys.RERANK_PROMPT in metadata.values and has_classifier_head(metadata):
-        return "reranker", facts.key_evidence(keys.RERANK_PROMPT, "is present, with a classifier head")
+    if "{query}" in metadata.text(keys.RERANK_PROMPT):
+        return "reranker", facts.key_evidence(keys.RERANK_PROMPT, "is present")
     if metadata.architecture in ENCODER_ARCHITECTURES:
         head = has_classifier_head(metadata)
         said = f"is {excerpt(metadata.architecture)}, an encoder{' with a classifier head' if head else ''}"

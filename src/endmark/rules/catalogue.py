@@ -135,20 +135,37 @@ RULES = {
     ),
     "rerank-head-missing": Rule(
         "A reranker lacks the tensor that gives its score.",
-        "No key restores `cls.output.weight`. Rank pooling without it gives junk that looks like scores, so the "
-        "pooling is not repaired either.",
+        "For a Qwen3 yes/no reranker, `fix -o` adds `cls.output.weight` from the source's output rows or the "
+        "GGUF's own. Where it cannot, the pooling is not repaired either, as it would give junk that looks like "
+        "scores.",
     ),
     "pooler-dropped": Rule(
         "A BERT reranker lost its pooler.",
-        "The converter drops `pooler.dense`, so scores are on another scale. No key cures it.",
+        "The converter drops `pooler.dense`, so scores are on another scale. Restoring it alone gives plausible "
+        "scores in the wrong order, so the only cure is `serve --source`.",
     ),
     "segments-needed": Rule(
         "A reranker needs segment ids, which llama.cpp never sends.",
-        "BERT marks the document with segment 1. Without that the order of results is wrong. No key cures it.",
+        "BERT marks the document with segment 1. Without that the order of results is wrong. "
+        "`serve --source` cures it.",
     ),
     "dense-dropped": Rule(
         "An embedder lost the dense layers that follow its pooling.",
-        "Its vectors are then in another space. No key cures it.",
+        "Its vectors are then in another space. `fix --source S -o OUT` adds them to EmbeddingGemma and, for "
+        "builds from December 2026 on, to Qwen3. For other models `serve --source` applies them.",
+    ),
+    "tokenizer-differs": Rule(
+        "llama.cpp tokenizes some scripts differently from the source.",
+        "Its WordPiece normalizer is not BERT's for Korean, Hindi and decomposed accents. This is a note, given "
+        "with a source; `verify` measures the effect, and `serve --source` removes it.",
+    ),
+    "truncation-differs": Rule(
+        "The source cuts long inputs sooner than the engine does.",
+        "The model was measured at `max_seq_length`. This is a note; `serve --source --truncate` cuts there.",
+    ),
+    "prompts-dropped": Rule(
+        "The source has named prompts, which a GGUF cannot hold.",
+        "This is a note, or a warning where one of them is the default. `serve --source` applies them.",
     ),
     "source-disagrees": Rule(
         "A source's own files disagree.",

@@ -2,8 +2,8 @@
 
 NAME_THE_SOURCE = "check again with --source FOLDER_OR_HUB_NAME to settle it"
 CONVERT_AGAIN = "convert the model again, with a current convert_hf_to_gguf.py"
-SEND_IDS = "tokenize with the source's tokenizer and send ids, or use an engine that reads the source's files"
-USE_THE_SOURCE = "no key holds this; run the source model in sentence-transformers or vLLM"
+SERVE = "no key cures it; `endmark serve` does"
+SERVE_WITH_SOURCE = "no key cures it; `endmark serve --source` does"
 
 
 def choose_token(key: str) -> str:
@@ -12,10 +12,10 @@ def choose_token(key: str) -> str:
 
 def tell_vllm(stop: tuple[int, ...]) -> str:
     return (
-        f'no edit to the GGUF helps; put "eos_token_id": {list(stop)} in the generation_config.json '
-        "that vLLM reads, or send these as stop_token_ids"
+        "no edit to the GGUF helps; install endmark beside vLLM, whose plugin then applies the contract, or use "
+        f"`endmark export`, `endmark serve --upstream`, or stop_token_ids {list(stop)} in each request"
     )
 
 
 def tell_transformers(stop: tuple[int, ...]) -> str:
-    return f"pass eos_token_id={list(stop)} to generate()"
+    return f"use endmark.for_transformers(), or `endmark export`, or pass eos_token_id={list(stop)} to generate()"

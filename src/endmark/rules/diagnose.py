@@ -8,7 +8,7 @@ from endmark.findings import Finding, Severity, Skipped
 from endmark.gguf.metadata import Edit
 from endmark.resolve.facts import Facts
 from endmark.resolve.resolution import resolve
-from endmark.rules import early_stops, loading, markers, pooling, prefix, rerank, sources, stops, suffix
+from endmark.rules import early_stops, fidelity, loading, markers, pooling, prefix, rerank, sources, stops, suffix
 from endmark.rules.case import Case, Fault
 from endmark.text import listed
 
@@ -22,6 +22,7 @@ _ENGINE_RULES = (
     suffix.check,
     pooling.check,
     rerank.check,
+    fidelity.check,
 )
 
 

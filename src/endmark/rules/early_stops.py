@@ -27,6 +27,24 @@ def check(case: Case, view: View) -> Iterator[Fault]:
             yield fault
 
 
+def must_not_stop(case: Case, view: View, token: int) -> bool:
+    """Whether an engine's stop is a fault, and not one of the contract's or a harmless further one."""
+    if token in case.contract.stop or token not in case.vocabulary:
+        return False
+    is_text = case.vocabulary.is_plain_text(token) or _is_text_stopped_by_name(case, view, token)
+    return is_text or token in case.turns.mid_turn
+
+
+def _is_text_stopped_by_name(case: Case, view: View, token: int) -> bool:
+    vocabulary, loaded = case.vocabulary, view.loaded
+    if not loaded or token not in loaded.by_name:
+        return False
+    # Nobody writes <|this|> in prose, and SentencePiece's own EOS is no HTML tag, whatever their types.
+    is_default_eos = not loaded.tokenizer.is_bpe and token == loaded.tokenizer.ids.get(keys.EOS)
+    is_special = is_default_eos or not {"|", "｜"}.isdisjoint(vocabulary.text(token))
+    return vocabulary.type(token) in (TokenType.NORMAL, TokenType.USER_DEFINED) and not is_special
+
+
 def _slots_read(case: Case, view: View) -> tuple[str, ...]:
     if view.loaded:
         return keys.STOP_SLOTS
@@ -43,7 +61,7 @@ def _cure(view: View, token: int, slots: list[str]) -> str:
         return f"take {token} out of the source's eos_token and eos_token_id"
     if slots == [keys.EOS]:
         return cures.choose_token(keys.EOS)
-    return "no key takes a token out of the engine's list of names"
+    return "no key takes a token out of the engine's list of names; `endmark serve` can go on through it"
 
 
 def _mid_turn(case: Case, view: View, token: int, slots: list[str]) -> Fault:
@@ -71,14 +89,7 @@ def _on_text(case: Case, view: View, token: int, slots: list[str]) -> Fault | No
             cure=_cure(view, token, slots),
             topic=token,
         )
-    if slots or not view.loaded or token not in view.loaded.by_name:
-        return None
-    # Nobody writes <|this|> in prose, and SentencePiece's own EOS is no HTML tag, whatever their types.
-    is_ordinary = vocabulary.type(token) in (TokenType.NORMAL, TokenType.USER_DEFINED)
-    is_really_special = {"|", "｜"} & set(vocabulary.text(token)) or (
-        not view.loaded.tokenizer.is_bpe and token == view.loaded.tokenizer.ids.get(keys.EOS)
-    )
-    if not is_ordinary or is_really_special:
+    if slots or not _is_text_stopped_by_name(case, view, token):
         return None
     return Fault(
         rule="stop-on-text",

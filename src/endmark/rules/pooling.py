@@ -1,10 +1,14 @@
 """How an embedder's token vectors become one, and the layers after that."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
+from endmark.engines.builds import Build
 from endmark.engines.profiles import OLLAMA, View
 from endmark.gguf import keys
 from endmark.gguf.edits import remove, set_pooling
+from endmark.gguf.metadata import Edit, NewTensor
+from endmark.gguf.values import uint32
 from endmark.resolve.families import is_named_like_a_retriever
 from endmark.rules import cures
 from endmark.rules.case import Case, Fault
@@ -18,7 +22,7 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         yield from _on_a_generator(case, view)
     elif case.kind == "embedding":
         yield from _mode(case, view)
-        yield from _dense_layers(case)
+        yield from _dense_layers(case, view.loaded.build)
 
 
 def _on_a_generator(case: Case, view: View) -> Iterator[Fault]:
@@ -56,7 +60,7 @@ def _mode(case: Case, view: View) -> Iterator[Fault]:
             rule="pooling-unsupported",
             summary="vectors will be wrong",
             evidence=f"{case.because('pooling')}, but a GGUF can only say mean, cls or last",
-            cure=cures.USE_THE_SOURCE,
+            cure=cures.SERVE_WITH_SOURCE,
         )
     elif wanted != actual:
         yield Fault(
@@ -70,13 +74,13 @@ def _mode(case: Case, view: View) -> Iterator[Fault]:
             rule="pooling-unsupported",
             summary="vectors of inputs with a prompt will differ",
             evidence=f"{stated.file}: include_prompt is false, but the engine pools every token",
-            cure=cures.USE_THE_SOURCE,
+            cure=cures.SERVE_WITH_SOURCE,
             severity="warning",
             topic="include_prompt",
         )
 
 
-def _dense_layers(case: Case) -> Iterator[Fault]:
+def _dense_layers(case: Case, build: Build) -> Iterator[Fault]:
     tensors, family = case.metadata.tensors, case.facts.family
     if not tensors and not case.facts.predicted:
         return
@@ -88,11 +92,35 @@ def _dense_layers(case: Case) -> Iterator[Fault]:
         evidence = str(case.facts.family_evidence("has dense layers after pooling"))
     else:
         return
-    can_load = case.metadata.architecture.startswith(("gemma", "lfm2"))
-    convert = f"{cures.CONVERT_AGAIN} and --sentence-transformers-dense-modules"
     yield Fault(
         rule="dense-dropped",
         summary="vectors will be wrong",
         evidence=f"{evidence}, but the GGUF has {held or 'none'}",
-        cure=f"keys cannot restore tensors; {convert}" if can_load else cures.USE_THE_SOURCE,
+        edits=() if held else _dense_edits(case, build),
+        cure=cures.SERVE_WITH_SOURCE if case.source else "`endmark fix --source S -o OUT` adds them from the source",
     )
+
+
+def _dense_edits(case: Case, build: Build) -> tuple[Edit, ...]:
+    """The source's layers as tensors, where the engine loads just such layers: linear, with nothing between."""
+    architecture, matched = case.metadata.architecture, case.facts.source
+    modules = [module for module in matched.source.modules if module.type != "Transformer"] if matched else []
+    layers = [(module.folder, module.dense) for module in takewhile(lambda m: m.dense, modules[1:]) if module.dense]
+    widths = [case.metadata.integer(f"{architecture}.embedding_length"), *(dense.outputs for _, dense in layers)]
+    fits = (
+        len(layers) == build.dense_layers.get(architecture) == sum(module.type == "Dense" for module in modules)
+        and all(dense.activation == "Identity" and not dense.has_bias for _, dense in layers)
+        and [dense.inputs for _, dense in layers] == widths[:-1]
+        and all(0 < dense.outputs < 1 << 31 for _, dense in layers)
+        and (len(layers) == 1 or widths[0] == widths[-1])
+    )
+    if not (fits and case.facts.can_add_tensors and matched and matched.named):
+        return ()
+    edits: list[Edit] = []
+    for number, (folder, dense) in enumerate(layers, start=2):
+        name = f"dense_{number}.weight"
+        edits.append(NewTensor(name, None, f"add {name} from {excerpt(folder)}", (dense.inputs, dense.outputs), folder))
+        sizes = {f"dense_{number}_feat_in": dense.inputs, f"dense_{number}_feat_out": dense.outputs}
+        for key, size in sizes.items() if len(layers) > 1 else [("embedding_length_out", dense.outputs)]:
+            edits.append(Edit(f"{architecture}.{key}", uint32(size), f"{architecture}.{key} = {size}"))
+    return tuple(edits)

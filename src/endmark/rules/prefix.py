@@ -83,7 +83,7 @@ def _difference(case: Case, view: View) -> Iterator[Fault]:
         summary=f"without the chat template, {summary}" if only_raw else summary,
         evidence=evidence,
         edits=edits,
-        cure=cures.SEND_IDS,
+        cure=cures.SERVE,
         severity="warning" if minor or only_raw else "error",
         only_if_chosen=minor,
     )

@@ -9,7 +9,8 @@ from endmark.engines.profiles import LLAMA_CPP, View
 from endmark.findings import Skipped
 from endmark.gguf import keys
 from endmark.gguf.edits import changes, remove, set_flag, set_pooling, set_text, set_token
-from endmark.gguf.metadata import Edit
+from endmark.gguf.metadata import Edit, NewTensor
+from endmark.gguf.values import Value, ValueType
 from endmark.resolve.kind import has_classifier_head
 from endmark.resolve.wrapping import describe_pair
 from endmark.rules import cures
@@ -28,7 +29,8 @@ def check(case: Case, view: View) -> Iterator[Fault | Skipped]:
             rule="rerank-head-missing",
             summary="scores will be meaningless",
             evidence="the file has no cls.output.weight, the tensor that turns a pair into a score",
-            cure=f"keys cannot restore tensors; {cures.CONVERT_AGAIN}",
+            edits=_head_edits(case),
+            cure=cures.SERVE if case.contract.prompt else f"keys cannot restore tensors; {cures.CONVERT_AGAIN}",
         )
     elif not case.metadata.tensors and not case.facts.predicted:
         yield Skipped("rerank-head-missing", "the file has no tensors")
@@ -36,6 +38,28 @@ def check(case: Case, view: View) -> Iterator[Fault | Skipped]:
     yield from _pair(case, view, view.loaded)
     yield from _pooling(case, view, headless)
     yield from _bert_losses(case)
+
+
+def _head_edits(case: Case) -> tuple[Edit, ...]:
+    """A yes/no reranker's head is two rows of its output table, which is the input table where they are tied."""
+    metadata, answers = case.metadata, case.contract.answers
+    table = metadata.tensors.get("output.weight") or metadata.tensors.get("token_embd.weight")
+    loads_a_head = metadata.architecture in ("qwen3", "qwen3vl") and case.facts.can_add_tensors
+    if not (loads_a_head and answers and table and table.size and table.shape[1:] == (len(case.vocabulary),)):
+        return ()
+    labels = [case.vocabulary.tokens[token] for token in answers]
+    key, rows = f"{metadata.architecture}.classifier.output_labels", case.vocabulary.describe_all(answers)
+    return (
+        NewTensor(
+            "cls.output.weight",
+            None,
+            f"add cls.output.weight, the rows of {rows}",
+            (table.shape[0], 2),
+            table.name,
+            answers,
+        ),
+        Edit(key, Value(ValueType.ARRAY, labels, ValueType.STRING), f"{key} = {rows}"),
+    )
 
 
 def _prompt(case: Case, view: View, loaded: Loaded) -> Iterator[Fault]:
@@ -78,7 +102,7 @@ def _pair(case: Case, view: View, loaded: Loaded) -> Iterator[Fault]:
         summary="scores will be wrong",
         evidence=f"{case.because('pair')}, but {view.name} builds {describe_pair(actual, case.vocabulary)}",
         edits=_pair_edits(case, view, loaded, wanted),
-        cure=cures.USE_THE_SOURCE if loaded.build.reads_pair_keys else "use a newer llama.cpp",
+        cure=cures.SERVE_WITH_SOURCE if loaded.build.reads_pair_keys else "use a newer llama.cpp",
     )
 
 
@@ -109,7 +133,7 @@ def _pooling(case: Case, view: View, headless: bool) -> Iterator[Fault]:
         summary="without --reranking or --pooling rank, the model will give vectors and not scores",
         evidence=f"a reranker needs rank pooling, but {key} {f'is {actual}' if actual else 'names no pooling'}",
         # Rank pooling without a head gives junk that looks like scores.
-        edits=() if headless else (set_pooling(case.metadata, "rank"),),
+        edits=() if headless and not _head_edits(case) else (set_pooling(case.metadata, "rank"),),
         cure=f"the head must come first; {cures.CONVERT_AGAIN}",
         severity="warning" if usual else "error",
     )
@@ -129,14 +153,14 @@ def _bert_losses(case: Case) -> Iterator[Fault]:
             rule="pooler-dropped",
             summary="scores will be on the wrong scale",
             evidence="BERT's classifier reads the output of pooler.dense, which the converter drops",
-            cure=cures.USE_THE_SOURCE,
+            cure=cures.SERVE_WITH_SOURCE,
         )
     if needs_segments(case):
         yield Fault(
             rule="segments-needed",
             summary="documents will be ranked in the wrong order",
             evidence="the model tells the document from the query by segment id 1, but the engine always sends 0",
-            cure=cures.USE_THE_SOURCE,
+            cure=cures.SERVE_WITH_SOURCE,
         )
 
 

@@ -65,7 +65,7 @@ def _stop_missing(case: Case, view: View, missing: list[int]) -> Fault:
         one_eos = view.name == OLLAMA and has_ollama_runner(case.metadata)
         minor = (case.facts.predicted or one_eos) and not every_answer
         edits = _make_them_stop(case, view, missing, banned)
-        cure = "no key can make this token stop; ban or stop on it in each request"
+        cure = cures.SERVE
     elif view.name == TRANSFORMERS:
         minor = not every_answer  # It reads one EOS from any GGUF.
         edits = _swap_eos(case, view) if every_answer else ()

@@ -68,7 +68,7 @@ def _difference(case: Case, view: View) -> Fault:
         summary="inputs will not end as the model expects" if case.generates else "vectors will be wrong",
         evidence=f"{case.because('suffix')}, but {appended}" if known else f"{appended}, which is ordinary text",
         edits=_edits_for(case, view, wanted) if known else (),
-        cure=cures.SEND_IDS if known else cures.NAME_THE_SOURCE,
+        cure=cures.SERVE if known else cures.NAME_THE_SOURCE,
     )
 
 

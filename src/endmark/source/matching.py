@@ -66,6 +66,15 @@ def vocabulary_mismatch(source: Source, vocabulary: Vocabulary) -> str | None:
     return f'{sizes}, of which {len(differing):,} differ; id {first} is "{theirs}" there and "{ours}" here'
 
 
+def has_same_ids(source: Source, vocabulary: Vocabulary) -> bool:
+    """Whether the source's tokenizer can stand in for the GGUF's. Special tokens may have been renamed."""
+    tokens = source.tokens
+    return all(
+        _holds(vocabulary, token, text) or (tokens.added.get(token) and token in vocabulary)
+        for token, text in tokens.texts.items()
+    )
+
+
 def _partial_mismatch(source: Source, vocabulary: Vocabulary) -> str | None:
     texts = source.tokens.texts
     if 2 * sum(_holds(vocabulary, token, text) for token, text in texts.items()) < len(texts):

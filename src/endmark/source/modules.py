@@ -1,6 +1,8 @@
 """The modules of a sentence-transformers model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from endmark.source.files import Files, Node, read_json
 
@@ -16,11 +18,26 @@ _MODES = {
 }
 
 
+class Dense(NamedTuple):
+    inputs: int
+    outputs: int
+    has_bias: bool
+    activation: str
+
+
+class Prompts(NamedTuple):
+    """Texts that go before an input, by name."""
+
+    named: Mapping[str, str]
+    default: str | None
+
+
 @dataclass(frozen=True)
 class Module:
     type: str
     """The class name alone, because its package differs between versions."""
     folder: str
+    dense: Dense | None = None
 
 
 @dataclass(frozen=True)
@@ -38,10 +55,26 @@ def read_modules(files: Files) -> tuple[Module, ...]:
     listing = read_json(files, "modules.json")
     if len(listing.get(list, [])) > _MAX_MODULES:
         raise listing.wrong(f"a list of at most {_MAX_MODULES} modules")
-    return tuple(
-        Module(entry["type"].require(str).rpartition(".")[2], entry["path"].relative_path())
-        for entry in listing.items()
-    )
+    return tuple(_module(files, entry) for entry in listing.items())
+
+
+def _module(files: Files, entry: Node) -> Module:
+    kind, folder = class_name(entry["type"].require(str)), entry["path"].relative_path()
+    if kind != "Dense":
+        return Module(kind, folder)
+    config = read_json(files, folder + "config.json")
+    sizes = config["in_features"].get(int, 0), config["out_features"].get(int, 0)
+    activation = class_name(config["activation_function"].get(str, "Tanh"))
+    return Module(kind, folder, Dense(*sizes, config["bias"].get(bool, True), activation))
+
+
+def class_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def read_prompts(config: Node) -> Prompts:
+    named = {name: config["prompts"][name].get(str, "") for name in config["prompts"].get(dict, {})}
+    return Prompts(named, config["default_prompt_name"].get(str, "") or None)
 
 
 def read_pooling(files: Files, modules: tuple[Module, ...]) -> Pooling | None:

@@ -1,0 +1,60 @@
+"""Arguments of the commands that run an engine."""
+
+import logging
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from endmark.errors import UsageError
+from endmark.runtime.settings import EngineOptions
+
+
+def number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return integer
+
+
+def add_engine_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "engine", "by default --upstream, then a llama-server on PATH, then the embedded one"
+    )
+    group.add_argument("--backend", choices=("upstream", "llama-server", "embedded"))
+    group.add_argument(
+        "--upstream", metavar="URL", help="a running llama-server or vLLM; its key in ENDMARK_UPSTREAM_KEY"
+    )
+    group.add_argument("-c", "--ctx-size", metavar="N", type=number(8), help="the context, in tokens")
+    group.add_argument("-t", "--threads", metavar="N", type=number(1, 4096))
+    group.add_argument("-np", "--parallel", metavar="N", type=number(1, 256), help="the number of slots")
+    group.add_argument("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", type=number(-1))
+    group.add_argument("--mmproj", metavar="FILE", help="a projector, for images")
+
+
+def engine_options(arguments: Namespace) -> EngineOptions:
+    return EngineOptions(
+        backend=arguments.backend,
+        upstream=arguments.upstream,
+        upstream_key=os.environ.get("ENDMARK_UPSTREAM_KEY"),
+        context=arguments.ctx_size,
+        threads=arguments.threads,
+        slots=arguments.parallel,
+        gpu_layers=arguments.gpu_layers,
+        mmproj=arguments.mmproj,
+    )
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the imports that only an extra provides. Also sends the log to standard error."""
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("endmark").setLevel(logging.INFO)
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f'{error.name} is not installed; in endmark\'s folder, run: pip install ".[{extra}]"'
+        ) from error

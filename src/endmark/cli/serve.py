@@ -1,0 +1,37 @@
+"""Answer the OpenAI and llama-server APIs with the contract's tokens, without changing the file."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from endmark.api.common import load_one
+from endmark.cli import options
+from endmark.cli.engine_options import add_engine_options, engine_options, needing_extra, number
+from endmark.errors import UsageError
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--host", metavar="H", default="127.0.0.1", help="127.0.0.1 by default")
+    parser.add_argument("--port", metavar="P", type=number(0, 65535), default=8080, help="8080 by default")
+    parser.add_argument("--api-key", metavar="K", help="guards all routes but /health; or set ENDMARK_API_KEY")
+    parser.add_argument("--ignore-eos", action="store_true", help="ban every end unless a request says otherwise")
+    parser.add_argument("--truncate", action="store_true", help="cut overlong inputs unless a request says otherwise")
+    parser.add_argument("--parse-special", action="store_true", help="let clients' text spell special tokens")
+    parser.add_argument(
+        "--queue", metavar="N", type=number(1), default=256, help="requests held at once; 256 by default"
+    )
+    add_engine_options(parser)
+
+
+def run(arguments: Namespace) -> int:
+    with needing_extra("serve"):
+        from endmark.serve.run import serve
+        from endmark.serve.served import Policy
+
+    if arguments.api_key == "":
+        raise UsageError("--api-key is empty, which would guard nothing")
+    model = load_one(arguments.model, **options.evidence(arguments))
+    policy = Policy(ignore_eos=arguments.ignore_eos, truncate=arguments.truncate, parse_special=arguments.parse_special)
+    api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
+    serve(model, engine_options(arguments), policy, (arguments.host, arguments.port), api_key, arguments.queue)
+    return 0

@@ -1,0 +1,39 @@
+"""Where llama.cpp's results differ from the source's for some inputs, though the contract is kept."""
+
+from collections.abc import Iterator
+
+from endmark.engines.profiles import View
+from endmark.rules import cures
+from endmark.rules.case import Case, Fault
+from endmark.text import excerpt, listed
+
+
+def check(case: Case, view: View) -> Iterator[Fault]:
+    source, metadata = case.source, case.metadata
+    if case.generates or not view.loaded or source is None:
+        return
+    if source.normalizes_text:
+        yield Fault(
+            rule="tokenizer-differs",
+            summary="results for Korean, Hindi and decomposed accents may differ from the source's",
+            evidence="tokenizer.json has BERT's normalizer, which the engine follows only in part",
+            cure=cures.SERVE_WITH_SOURCE,
+            severity="note",
+        )
+    context = metadata.integer(f"{metadata.architecture}.context_length")
+    if source.max_length and context and source.max_length < context:
+        yield Fault(
+            rule="truncation-differs",
+            summary="results for long inputs will differ from the source's",
+            evidence=f"the source cuts inputs at {source.max_length} tokens, but the engine takes {context}",
+            cure="cut inputs yourself, or use `endmark serve --source --truncate`",
+            severity="note",
+        )
+    if names := [name for name, text in source.prompts.named.items() if text]:
+        yield Fault(
+            rule="prompts-dropped",
+            summary="inputs will not get the source's prompts",
+            evidence=f"config_sentence_transformers.json has prompts for {listed(map(excerpt, names))}",
+            cure="put them before the text yourself, or use `endmark serve --source` with prompt_name",
+            severity="warning" if source.prompts.default in names else "note",
+        )

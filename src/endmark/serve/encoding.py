@@ -1,0 +1,65 @@
+"""From text to ids, with a clear line between text that may hold special tokens and text that may not."""
+
+import secrets
+from collections.abc import Sequence
+
+from endmark.runtime.client import Client, Json
+from endmark.serve.errors import Refusal
+from endmark.serve.served import Served
+
+
+def with_prefix(ids: list[int], prefix: tuple[int, ...]) -> list[int]:
+    """Exactly one prefix, whether or not the text spelled it."""
+    return ids if tuple(ids[: len(prefix)]) == prefix else [*prefix, *ids]
+
+
+class Encoder:
+    def __init__(self, client: Client, served: Served) -> None:
+        self._client = client
+        self._served = served
+        self._markers = served.markers
+        # Stands inside markers in untrusted text while that text is part of a prompt. Nobody can guess it.
+        self._filler = "emk" + secrets.token_hex(8)
+
+    def checked(self, ids: Sequence[int], field: str) -> list[int]:
+        if outside := [token for token in ids if token not in self._served.vocabulary]:
+            raise Refusal(f"{field} has the id {outside[0]}, which is outside the vocabulary", field)
+        return list(ids)
+
+    async def untrusted(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._served.policy.parse_special:
+            return await self._client.tokenize(texts, parse_special=True)
+        return await self.literal(texts)
+
+    async def literal(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = await self._client.tokenize(texts, parse_special=False)
+        for index, text in enumerate(texts):
+            # Old builds and vLLM always parse, and every build parses USER_DEFINED tokens.
+            if not self._markers.ids_in(text).isdisjoint(encoded[index]):
+                pieces = self._markers.broken_up(text, self._filler).split(self._filler)
+                encoded[index] = [t for ids in await self._client.tokenize(pieces, parse_special=False) for t in ids]
+        return encoded
+
+    def guarded(self, text: str) -> str:
+        """Untrusted text, ready to be put into a prompt that `prompt` will encode."""
+        return text if self._served.policy.parse_special else self._markers.broken_up(text, self._filler)
+
+    async def prompt(self, text: str) -> list[int]:
+        """Text whose markers are meant as tokens, apart from those that were guarded."""
+        if self._filler not in text and not self._served.split_markers:
+            return (await self._client.tokenize([text], parse_special=True))[0]
+        parts = list(self._markers.split(text))
+        encoded = iter(await self.literal([part.replace(self._filler, "") for part in parts if isinstance(part, str)]))
+        return [token for part in parts for token in (next(encoded) if isinstance(part, str) else [part])]
+
+    async def completion(self, parts: Sequence[int | str]) -> list[int]:
+        ids = []
+        for part in parts:
+            ids += await self.prompt(part) if isinstance(part, str) else self.checked([part], "prompt")
+        return with_prefix(ids, self._served.contract.prefix) if isinstance(parts[0], str) else ids
+
+    async def chat(self, template_body: Json) -> list[int]:
+        if not self._served.policy.parse_special:
+            template_body = self._markers.defused(template_body, self._filler)
+        rendered = await self._client.call("/apply-template", template_body)
+        return with_prefix(await self.prompt(rendered["prompt"]), self._served.chat_prefix)

@@ -1,0 +1,20 @@
+"""Refusals, in the shape that OpenAI's clients expect."""
+
+from endmark.runtime.client import EngineError, Json
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class Refusal(EngineError):
+    """The request cannot be honoured."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(status, message)
+        self.param = param
+
+
+def error_document(error: EngineError) -> Json:
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {
+        "error": {"message": str(error), "type": kind, "param": getattr(error, "param", None), "code": error.status}
+    }

@@ -1,0 +1,85 @@
+"""Puts a model, its engine and the services on top of them together."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+
+from endmark.contract import Kind
+from endmark.engines.profiles import engine_for_build
+from endmark.errors import UsageError
+from endmark.loading.models import Model
+from endmark.locate.location import LocalPart
+from endmark.resolve.resolution import resolve
+from endmark.rules.case import Case
+from endmark.runtime.engine import Engine, connect
+from endmark.runtime.process import installed_build
+from endmark.runtime.settings import EngineOptions
+from endmark.serve import launching, retrievers
+from endmark.serve.embedding import Embedder
+from endmark.serve.encoding import Encoder
+from endmark.serve.generating import Generator
+from endmark.serve.inputs import Inputs
+from endmark.serve.reranking import Reranker
+from endmark.serve.served import Policy, Served, describe
+from endmark.weights.tokenizer import source_tokenizer
+
+
+@dataclass
+class Session:
+    kind: Kind
+    engine: Engine
+    served: Served
+    encoder: Encoder
+    max_input_tokens: int
+    generator: Generator | None = None
+    embedder: Embedder | None = None
+    reranker: Reranker | None = None
+    started: int = field(default_factory=lambda: int(time.time()))
+
+
+def local_path(model: Model) -> Path:
+    """The file for an engine to load, downloaded if it is on the hub."""
+    parts = [part.fetched() for part in model.location.parts] if model.location else []
+    if not parts or not isinstance(parts[0], LocalPart):
+        raise UsageError(f"{model.name}: an engine needs a GGUF file on this machine or on the hub")
+    return parts[0].path
+
+
+@asynccontextmanager
+async def open_session(model: Model, options: EngineOptions, policy: Policy) -> AsyncIterator[Session]:
+    case, backend = Case(model.facts, resolve(model.facts)), options.chosen_backend()
+    if model.location is None:
+        raise UsageError(f"{model.name} is a source model and not a GGUF, so convert it first")
+    path = None if backend == "upstream" else local_path(model)
+    can_override = backend == "llama-server"
+    profile = engine_for_build(installed_build() if can_override else None)
+    overrides = launching.key_overrides(case, profile) if can_override else ()
+
+    tokenizer = None if case.generates else source_tokenizer(case.facts.source, policy.parse_special)
+    after_pooling = retrievers.embedder_layers(case) if case.kind == "embedding" else None
+    setup = retrievers.reranker_setup(model, case, path is None, overrides) if case.kind == "reranker" else None
+    pooling = retrievers.embedder_pooling(case) if after_pooling else setup.pooling if setup else None
+    launch = None
+    if path and pooling:
+        launch = launching.for_vectors(case, (setup and setup.copy) or path, options, pooling, overrides)
+    elif path:
+        launch = launching.for_generation(case, path, options, profile, overrides)
+
+    async with connect(case, backend, options, launch, case.generates) as engine:
+        name = PurePath(model.name).name if model.location.path and not model.location.ollama else model.name
+        served = describe(name, case, engine.survey, policy, bool(launch and launch.special))
+        encoder = Encoder(engine.client, served)
+        limit = engine.survey.context - (launching.is_causal(case) and not served.is_vllm)
+        if not case.generates:
+            limit = min(limit, launching.trained_context(case), options.context or limit)
+        inputs = Inputs(served, encoder, tokenizer, limit)
+        session = Session(case.kind, engine, served, encoder, limit)
+        if setup:
+            session.reranker = setup.build(engine, inputs)
+        elif after_pooling:
+            session.embedder = await retrievers.make_embedder(case, engine, inputs, after_pooling)
+        else:
+            session.generator = Generator(engine, served, encoder)
+        yield session

@@ -1,0 +1,94 @@
+"""The layers that follow an encoder, as functions from a batch of vectors to a batch of vectors."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from endmark.errors import SourceError
+from endmark.loading.tensors import Safetensors
+from endmark.source.reader import Source
+from endmark.text import excerpt
+from endmark.weights.arrays import Array, as_array
+
+Layer: TypeAlias = Callable[[Array], Array]
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2), dtype=np.float32)
+
+
+_ACTIVATIONS: dict[str, Layer] = {
+    "Identity": lambda x: x,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "Sigmoid": _sigmoid,
+    "SiLU": lambda x: x * _sigmoid(x),
+    "GELU": lambda x: x * (1 + np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))) / 2,
+}
+# The two linear layers of a sequence classifier, and the activation between them, by `model_type`.
+_CLASSIFIERS = {
+    "bert": ("bert.pooler.dense", "Tanh", "classifier"),
+    "distilbert": ("pre_classifier", "ReLU", "classifier"),
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), ("classifier.dense", "Tanh", "classifier.out_proj")),
+}
+
+
+def normalized(vectors: Array, order: float = 2) -> Array:
+    lengths = np.linalg.norm(vectors.astype(np.float64), ord=order, axis=1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), dtype=np.float32)
+
+
+def _activation(source: Source, name: str) -> Layer:
+    if name not in _ACTIVATIONS:
+        raise SourceError(f"{source.name}: the activation {excerpt(name)} is not supported")
+    return _ACTIVATIONS[name]
+
+
+def _linear(weights: Safetensors, name: str) -> Layer:
+    weight = as_array(weights.read(f"{name}.weight"))
+    bias = as_array(weights.read(f"{name}.bias")) if f"{name}.bias" in weights else np.float32(0)
+
+    def apply(vectors: Array) -> Array:
+        if weight.ndim != 2 or vectors.shape[1] != weight.shape[1]:
+            raise SourceError(f"the source's {name} does not take this model's {vectors.shape[1]} dimensions")
+        return np.asarray(vectors @ weight.T + bias, dtype=np.float32)
+
+    return apply
+
+
+def after_pooling(source: Source, skip_dense: bool) -> tuple[list[Layer], bool]:
+    """The layers of a sentence-transformers model, and apart from them whether it ends by normalizing."""
+    layers: list[Layer] = []
+    for module in source.modules:
+        if module.type == "Normalize":
+            layers.append(normalized)
+        elif module.dense and not skip_dense:
+            layers += [
+                _linear(Safetensors(source.files, module.folder), "linear"),
+                _activation(source, module.dense.activation),
+            ]
+        elif module.type not in ("Transformer", "Pooling", "Dense", "Dropout"):
+            raise SourceError(f"{source.name}: the module {excerpt(module.type)} is not supported")
+    normalizes = layers[-1:] == [normalized]
+    return layers[: len(layers) - normalizes], normalizes
+
+
+def score_activation(source: Source) -> Layer:
+    return _activation(source, source.score_activation)
+
+
+def classifier(source: Source) -> list[Layer]:
+    """From the first token's vector to the score, or nothing where the source's head is of another kind or absent."""
+    weights = Safetensors(source.files, source.folder)
+    inner, activation, outer = _CLASSIFIERS.get(source.model_type, ("", "", ""))
+    if not inner or f"{inner}.weight" not in weights or f"{outer}.weight" not in weights:
+        return []
+    return [_linear(weights, inner), _ACTIVATIONS[activation], _linear(weights, outer), score_activation(source)]
+
+
+def yes_no_head(rows: Array) -> list[Layer]:
+    """A softmax over two rows is the sigmoid of their difference."""
+    direction = rows.reshape(-1, rows.shape[-1])[0] - (rows[1] if rows.ndim == 2 and len(rows) > 1 else 0)
+    return [lambda vectors: vectors @ direction[:, None], _sigmoid]

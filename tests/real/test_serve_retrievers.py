@@ -1,0 +1,248 @@
+"""Embeddings and scores from `endmark serve`, and repairs that add tensors, against the source models."""
+
+import shutil
+from itertools import pairwise
+
+import gguf
+import numpy as np
+import openai
+import pytest
+import torch
+from gguf import GGUFValueType as T
+from safetensors.numpy import save_file
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import endmark
+from endmark.resolve.families import DEFAULT_INSTRUCTION, FAMILIES
+from support import real_models
+from support.command import assert_refused, run
+from support.engines import endmark_server, free_port, llama_server
+from support.headers import finish, read_tensors, read_values
+from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, SMOL, cached, converted, rewrite, snapshot
+from support.sources import write_json
+from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
+from support.tiny_models import WIDTH, write_tiny
+
+ALL_TEXTS = list(TEXTS.values())
+PROMPT = next(family.prompt for family in FAMILIES if family.name == "Qwen3-Reranker")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENDMARK_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("engine", ["embedded", "b9222"])
+def test_an_unrepaired_last_token_embedder(tmp_path, engine):
+    source = real_models.last_token_source(tmp_path / "source")
+    tokenizer, reference = AutoTokenizer.from_pretrained(source), AutoModel.from_pretrained(source, dtype=torch.float32)
+
+    def right(ids):
+        with torch.no_grad():
+            return reference(torch.tensor([ids])).last_hidden_state[0, -1].numpy()
+
+    text, marked = TEXTS["English"], "a <|im_end|> b"
+    ids, long_ids = tokenizer(text).input_ids, tokenizer(TEXTS["400 tokens"]).input_ids
+    with endmark_server(real_models.last_token_smol(), "--source", source, "-c", 64, engine=engine) as server:
+        vectors = embed(server, [text, text + "<|endoftext|>", ids[:-1], marked, long_ids[:64]])
+        literal = tokenizer(marked, split_special_tokens=True).input_ids
+        assert cosines(vectors, [right(each) for each in (ids, ids, ids[:-1], literal, long_ids[:64])]).min() > 0.9999
+        refusal = server.post("/v1/embeddings", json={"input": [text, TEXTS["400 tokens"]]})
+        assert (refusal.status_code, "input 1 " in refusal.text, "limit of 64" in refusal.text) == (400, True, True)
+        assert cosines(embed(server, TEXTS["400 tokens"], truncate=True), [right([*long_ids[:63], 0])]) > 0.9999
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        short = client.embeddings.create(model="any", input=text, dimensions=8)
+        assert np.allclose(short.data[0].embedding, vectors[0, :8] / np.linalg.norm(vectors[0, :8]), atol=1e-3)
+        assert short.usage.prompt_tokens == len(ids)
+        assert np.allclose(
+            server.post("/embedding", json={"content": text}).json()[0]["embedding"][0], vectors[0], atol=1e-3
+        )
+
+
+@pytest.mark.parametrize("build", ["b9222", "b5649"])
+def test_an_upstream_embedder_without_a_source(build):
+    with llama_server(converted(E5), "--embeddings", build=build) as engine:
+        with endmark_server(converted(E5), "--upstream", engine.url) as server:
+            assert cosines(embed(server, PASSAGES[:3]), embed(engine, PASSAGES[:3])).min() > 0.9999
+            assert server.post("/v1/embeddings", json={"input": ["a"] * 3000}).status_code == 413
+
+
+@pytest.mark.parametrize(
+    ("repo", "precision", "least"),
+    [(MINILM, "f16", 0.999), (E5, "f16", 0.999), (MULTILINGUAL, "f16", 0.999), (MINILM, "q8_0", 0.995)],
+)
+def test_vectors_equal_the_sources(repo, precision, least):
+    right = SentenceTransformer(str(snapshot(repo)), device="cpu").encode(ALL_TEXTS)
+    with endmark_server(converted(repo, precision), "--source", repo, "--truncate") as server:
+        vectors = embed(server, ALL_TEXTS)
+    print(f">> {repo} {precision}: worst cosine {cosines(vectors, right).min():.5f}")
+    assert cosines(vectors, right).min() >= least
+    assert np.allclose(np.linalg.norm(vectors, axis=1), np.linalg.norm(right, axis=1), rtol=0.02)
+
+
+ASSEMBLED = {
+    "dense": (
+        "cls",
+        True,
+        lambda: [modules.Dense(384, 96), modules.Dense(96, 32, bias=False, activation_function=torch.nn.GELU())],
+    ),
+    "joined": (
+        ("max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "cls"),
+        True,
+        lambda: [modules.Normalize()],
+    ),
+    "prompt not pooled": ("mean", False, list),
+}
+
+
+@pytest.mark.parametrize("name", ASSEMBLED)
+def test_assembled_models(tmp_path, name):
+    mode, include_prompt, further = ASSEMBLED[name]
+    torch.manual_seed(0)
+    parts = [
+        modules.Transformer(str(snapshot(MINILM))),
+        modules.Pooling(384, mode, include_prompt=include_prompt),
+        *further(),
+    ]
+    prompts = {"query": "search query: ", "document": "passage: ", "topic": "The topic is "}
+    model = SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="topic", device="cpu")
+    model.save(str(tmp_path / "source"))
+    assert "prompts-dropped" in run("check", converted(MINILM, "f16"), "--source", tmp_path / "source").stdout
+    with endmark_server(converted(MINILM, "f16"), "--source", tmp_path / "source", "--truncate") as server:
+        for fields, right in [
+            ({}, model.encode(ALL_TEXTS)),
+            ({"prompt_name": "query"}, model.encode(ALL_TEXTS, prompt_name="query")),
+            ({"input_type": "document"}, model.encode_document(ALL_TEXTS)),
+        ]:
+            vectors = embed(server, ALL_TEXTS, **fields)
+            assert cosines(vectors, right).min() >= 0.999
+            assert np.allclose(np.linalg.norm(vectors, axis=1), np.linalg.norm(right, axis=1), rtol=0.01)
+        assert server.post("/v1/embeddings", json={"input": "a", "prompt_name": "x"}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("precision", "engine", "most"), [("f16", "embedded", 0.05), ("f32", "b9222", 0.05), ("q8_0", "embedded", 0.3)]
+)
+def test_scores_equal_the_sources(tmp_path, precision, engine, most):
+    reference, queries = CrossEncoder(str(snapshot(MS_MARCO)), device="cpu"), [*QUERIES, TEXTS["400 tokens"]]
+    with endmark_server(converted(MS_MARCO, precision), "--source", MS_MARCO, engine=engine) as server:
+        assert server.post("/rerank", json={"query": "a", "documents": PASSAGES}).status_code == 400
+        scores = [rerank(server, query, PASSAGES, truncate=True) for query in queries]
+    error = np.abs(
+        np.array(scores) - [reference.predict([(query, text) for text in PASSAGES]) for query in queries]
+    ).max()
+    print(f">> ms-marco {precision}: worst error {error:.4f}")
+    assert error <= most
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_pair_reranker_that_would_be_wrong_is_refused():
+    serve = ("serve", converted(MS_MARCO), "--port", free_port())
+    assert_refused(run(*serve, "--backend", "embedded"), "scores would be wrong")
+    with llama_server(converted(MS_MARCO), "--reranking") as engine:
+        assert_refused(run(*serve, "--source", MS_MARCO, "--upstream", engine.url), "an upstream cannot load")
+
+
+def test_a_pair_reranker_that_needs_only_its_layout(tmp_path):
+    """ms-marco with a pooler, one segment and WordPiece's default flags, beside the same file with the right flags."""
+
+    def write(path, dropped):
+        writer = gguf.GGUFWriter(path, "bert")
+        for key, (types, value) in read_values(converted(MS_MARCO)).items():
+            if key not in ("general.architecture", *dropped):
+                writer.add_key_value(key, 1 if key.endswith("token_type_count") else value, *types)
+        for tensor in gguf.GGUFReader(converted(MS_MARCO)).tensors:
+            writer.add_tensor(tensor.name, tensor.data[:1] if tensor.name == "token_types.weight" else tensor.data)
+        writer.add_tensor("cls.weight", np.eye(384, dtype=np.float32))
+        finish(writer)
+        return path
+
+    wrong = write(tmp_path / "wrong.gguf", ["tokenizer.ggml.add_eos_token", "tokenizer.ggml.add_sep_token"])
+    with llama_server(write(tmp_path / "right.gguf", []), "--reranking") as engine:
+        right = rerank(engine, QUERIES[0], PASSAGES[:4])
+    with endmark_server(wrong, "--truncate", engine="b9222") as server:
+        assert np.allclose(rerank(server, QUERIES[0], PASSAGES)[:4], right, atol=1e-3)
+    assert_refused(run("serve", wrong, "--port", free_port(), "--backend", "embedded"), "`endmark fix` repairs")
+
+
+@pytest.mark.parametrize("engine", ["embedded", "b9222"])
+def test_a_yes_no_reranker_from_a_plain_causal_model(engine):
+    add = {"tokenizer.chat_template.rerank": (PROMPT, T.STRING)}
+    model = cached("smol-reranker", lambda target: rewrite(converted(SMOL), target, add=add))
+    tokenizer = AutoTokenizer.from_pretrained(snapshot(SMOL))
+    reference = AutoModelForCausalLM.from_pretrained(snapshot(SMOL), dtype=torch.float32)
+    tail = tokenizer(PROMPT.partition("{document}")[2]).input_ids
+
+    def right(document, instruction=DEFAULT_INSTRUCTION):
+        text = (
+            PROMPT.replace(DEFAULT_INSTRUCTION, instruction)
+            .replace("{query}", QUERIES[0])
+            .replace("{document}", document)
+        )
+        ids = tokenizer(text).input_ids
+        ids = ids if len(ids) < 256 else ids[: 255 - len(tail)] + tail
+        with torch.no_grad():
+            logits = reference(torch.tensor([ids])).logits[0, -1]
+        return logits[tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)[0].item()
+
+    documents = [PASSAGES[0], PASSAGES[3], PASSAGES[-1]]
+    with endmark_server(model, "-c", 256, "-np", 1, "--truncate", engine=engine) as server:
+        scores = [
+            *rerank(server, QUERIES[0], documents),
+            *rerank(server, QUERIES[0], documents[:1], instruction="Find bees"),
+        ]
+    error = np.abs(np.array(scores) - [*map(right, documents), right(documents[0], "Find bees")]).max()
+    print(f">> yes/no on {engine}: worst error {error:.4f}")
+    assert error < 0.006
+
+
+@pytest.mark.parametrize("with_source", [False, True])
+def test_fix_adds_a_yes_no_head(tmp_path, with_source):
+    model, fixed = write_tiny(tmp_path / "tiny.gguf", "qwen3", "Qwen3 Reranker"), tmp_path / "fixed.gguf"
+    tensors, source = read_tensors(model), None
+    if with_source:
+        source = real_models.editable_copy(SMOL, tmp_path / "source")
+        (source / "model.safetensors").unlink()
+        table = np.frombuffer(tensors["token_embd.weight"], np.float32).reshape(-1, WIDTH).astype(np.float16)
+        save_file({"model.embed_tokens.weight": table}, source / "model.safetensors")
+    assert "only a repair with -o" in endmark.fix(shutil.copy(model, tmp_path / "copy.gguf"), in_place=True).notes[0]
+    assert endmark.fix(model, output=fixed, source=source).after.ok and endmark.check(fixed).ok
+    added = read_tensors(fixed)
+    assert (len(added.pop("cls.output.weight")), added) == (2 * WIDTH * (2 if with_source else 4), tensors)
+    with endmark_server(model) as server:
+        right = rerank(server, QUERIES[0], PASSAGES[:4])
+    with llama_server(fixed, "--reranking") as engine, endmark_server(fixed) as server:
+        for each in engine, server:
+            assert np.allclose(rerank(each, QUERIES[0], PASSAGES[:4]), right, atol=0.002)
+    assert np.abs(right - 0.5).max() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("arch", "widths", "engine"),
+    [("gemma-embedding", [WIDTH, 128, WIDTH], "b9222"), ("qwen3", [WIDTH, 32], "embedded")],
+)
+def test_fix_adds_dense_layers(tmp_path, arch, widths, engine):
+    model, fixed = write_tiny(tmp_path / "tiny.gguf", arch, "Tiny", pooling=1), tmp_path / "fixed.gguf"
+    source, listing = real_models.editable_copy(SMOL, tmp_path / "source"), [("Transformer", ""), ("Pooling", "1")]
+    write_json(source / "1" / "config.json", {"pooling_mode": "mean"})
+    with endmark_server(model, engine=engine) as server:
+        right = embed(server, PASSAGES[:3])
+    for number, (inputs, outputs) in enumerate(pairwise(widths), start=2):
+        config = {
+            "in_features": inputs,
+            "out_features": outputs,
+            "bias": False,
+            "activation_function": "torch.nn.Identity",
+        }
+        write_json(source / str(number) / "config.json", config)
+        weight = np.random.default_rng(number).normal(size=(outputs, inputs)).astype(np.float32)
+        save_file({"linear.weight": weight}, source / str(number) / "model.safetensors")
+        listing.append(("Dense", str(number)))
+        right = right @ weight.T
+    write_json(source / "modules.json", [{"type": kind, "path": path} for kind, path in listing])
+    assert not endmark.check(model, source=source).ok
+    assert endmark.fix(model, output=fixed, source=source).after.ok and endmark.check(fixed, source=source).ok
+    with endmark_server(fixed, engine=engine) as server:
+        assert cosines(embed(server, PASSAGES[:3]), right).min() > 0.9999
