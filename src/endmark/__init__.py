@@ -5,6 +5,7 @@ The names listed here are the public API. Everything in the submodules is privat
 
 from endmark.api.checking import Report, check, check_all
 from endmark.api.describing import Description, show
+from endmark.api.exporting import export, for_transformers
 from endmark.api.fixing import Repair, fix, undo
 from endmark.contract import Contract, Evidence
 from endmark.errors import EndmarkError
@@ -21,7 +22,9 @@ __all__ = [
     "Skipped",
     "check",
     "check_all",
+    "export",
     "fix",
+    "for_transformers",
     "show",
     "undo",
 ]

@@ -30,6 +30,10 @@ class RepairInterrupted(ModelError):
     """A repair in place has begun and not ended."""
 
 
+class EngineFailed(ModelError):
+    """An engine that we started cannot run the file."""
+
+
 class InPlaceRefused(EndmarkError):
     """Changing this file where it lies would do harm. A copy can be repaired."""
 

@@ -20,4 +20,4 @@ alias = Path(sysconfig.get_path("purelib"), "vllm-0.32.0+cpu.dist-info")
 alias.mkdir(exist_ok=True)
 (alias / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n")
 PYTHON
-"${pip[@]}" torch==2.13.0 gguf pytest -r "$1/requirements.txt"
+"${pip[@]}" torch==2.13.0 gguf -r "$1/requirements.txt"

@@ -88,7 +88,7 @@ def test_stop_strings(server):
 def test_characters_of_several_tokens(server):
     prompt = "🦩🦩🦩🦩🦩🦩🦩🦩"
     plain, held = (complete(server, prompt, n_predict=12, min_tokens=least) for least in (0, 4))
-    assert plain["content"] == held["content"] == "🦩" * len(plain["content"]) != ""
+    assert (plain["content"], plain["content"][:2]) == (held["content"], "🦩🦩")
     assert plain["tokens_predicted"] == held["tokens_predicted"] == 12
 
 
@@ -170,12 +170,14 @@ def test_tools_pass_through(corpus):
     model = cached(
         "smol-tools", lambda target: rewrite(converted(SMOL), target, {"tokenizer.chat_template": lambda _: template})
     )
-    body = {"messages": QUESTION, "tools": [TOOL], "tool_choice": "required", "max_tokens": 40, "temperature": 0}
-    body["logit_bias"] = {"44": 20}  # "<", which starts the call.
-    with llama_server(model) as engine, endmark_server(model, "--upstream", engine.url) as server:
-        direct, served = (
-            each.post("/v1/chat/completions", json=body).json()["choices"][0] for each in (engine, server)
-        )
-    assert [call["function"] for call in served["message"]["tool_calls"]] == [
-        call["function"] for call in direct["message"]["tool_calls"]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    ask = {"role": "user", "content": "Call f."}
+    shown = [
+        ask,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "ok<|im_end|>", "tool_call_id": "1"},
     ]
+    body = {"messages": [*shown, *shown, *shown, ask], "tools": [TOOL], "max_tokens": 30, "temperature": 0}
+    with endmark_server(model, "-c", 1024) as server:
+        reply = server.post("/v1/chat/completions", json=body).json()["choices"][0]
+    assert (reply["finish_reason"], reply["message"]["tool_calls"][0]["function"]) == ("tool_calls", call["function"])

@@ -63,10 +63,12 @@ def test_an_unrepaired_last_token_embedder(tmp_path, engine):
 
 @pytest.mark.parametrize("build", ["b9222", "b5649"])
 def test_an_upstream_embedder_without_a_source(build):
-    with llama_server(converted(E5), "--embeddings", build=build) as engine:
-        with endmark_server(converted(E5), "--upstream", engine.url) as server:
-            assert cosines(embed(server, PASSAGES[:3]), embed(engine, PASSAGES[:3])).min() > 0.9999
-            assert server.post("/v1/embeddings", json={"input": ["a"] * 3000}).status_code == 413
+    with (
+        llama_server(converted(E5), "--embeddings", build=build) as engine,
+        endmark_server(converted(E5), "--upstream", engine.url) as server,
+    ):
+        assert cosines(embed(server, PASSAGES[:3]), embed(engine, PASSAGES[:3])).min() > 0.9999
+        assert server.post("/v1/embeddings", json={"input": ["a"] * 3000}).status_code == 413
 
 
 @pytest.mark.parametrize(
@@ -162,9 +164,11 @@ def test_a_pair_reranker_that_needs_only_its_layout(tmp_path):
     wrong = write(tmp_path / "wrong.gguf", ["tokenizer.ggml.add_eos_token", "tokenizer.ggml.add_sep_token"])
     with llama_server(write(tmp_path / "right.gguf", []), "--reranking") as engine:
         right = rerank(engine, QUERIES[0], PASSAGES[:4])
-    with endmark_server(wrong, "--truncate", engine="b9222") as server:
+        with endmark_server(tmp_path / "right.gguf", "--upstream", engine.url, "--truncate") as server:
+            assert np.allclose(rerank(server, QUERIES[0], PASSAGES)[:4], right, atol=1e-3)
+        assert_refused(run("serve", wrong, "--port", free_port(), "--upstream", engine.url), "`endmark fix` repairs")
+    with endmark_server(wrong, "--truncate") as server:
         assert np.allclose(rerank(server, QUERIES[0], PASSAGES)[:4], right, atol=1e-3)
-    assert_refused(run("serve", wrong, "--port", free_port(), "--backend", "embedded"), "`endmark fix` repairs")
 
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])

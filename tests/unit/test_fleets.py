@@ -1,5 +1,7 @@
 """Split files, folders and other programs' caches."""
 
+import sys
+
 import pytest
 
 import endmark
@@ -37,6 +39,7 @@ def test_only_the_first_part_is_edited(parts, tmp_path):
     output = endmark.fix(parts[1], output=tmp_path / "fixed.gguf").output
     assert (output.name, endmark.check(output).ok) == ("fixed-00001-of-00003.gguf", True)
     assert [path.read_bytes() for path in sorted(tmp_path.glob("fixed-*"))][1:] == before[1:]
+    assert endmark.fix(parts[1], output=tmp_path / "fixed.gguf", force=True).output == output
     endmark.fix(parts[2], in_place=True)
     assert [part.read_bytes() == old for part, old in zip(parts, before, strict=True)] == [False, True, True]
     endmark.undo(parts[1])
@@ -75,6 +78,14 @@ def test_an_unreadable_file_does_not_end_the_run(fleet):
     assert (len(reports), reports[str(fleet / "a.gguf")]) == (6, {"unreadable": "error"})
     result = run("check", fleet)
     assert (result.returncode, "stop-missing" in result.stdout, "a.gguf: cut off" in result.stderr) == (2, True, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+def test_odd_entries_do_not_end_the_run(tmp_path):
+    (tmp_path / "loop.gguf").symlink_to("loop.gguf")
+    healthy_chat().write(tmp_path / f"{'a' * 245}.gguf")
+    assert [found(report, "error") for report in endmark.check_all([tmp_path])] == [{}, {"unreadable": "error"}]
+    assert "skipped" in run("check", tmp_path, "--ignore", "unreadable").stdout
 
 
 def test_sharing_between_files_changes_no_result(tmp_path):

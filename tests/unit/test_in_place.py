@@ -129,9 +129,29 @@ def test_undo_refuses_a_file_that_has_changed(model, offset):
 def test_a_record_of_an_earlier_file_of_that_name_is_not_used(model):
     endmark.fix(model, in_place=True)
     shutil.copy(never_stops(name="another", tensors=TENSORS).write(model), original(model))
-    endmark.fix(model, in_place=True)
+    assert "model.gguf.endmark-undo-old" in endmark.fix(model, in_place=True).notes[-1]
+    model.with_name("model.gguf.endmark-undo-old").unlink()
     endmark.undo(model)
     assert_restored(model)
+
+
+def test_a_journal_is_not_applied_to_a_file_that_replaced_the_interrupted_one(model):
+    endmark.fix(model, in_place=True)
+    model.with_name("model.gguf.endmark-journal").touch()
+    newer = never_stops(eos="<|fertig|>", tensors=TENSORS).write(model).read_bytes()
+    for command in ("undo",), ("fix", "--in-place"):
+        assert_refused(run(*command, model), "has changed since")
+    assert model.read_bytes() == newer
+
+
+def test_an_undo_without_space_leaves_the_file_as_it_was(model, monkeypatch):
+    endmark.fix(model, in_place=True)
+    usage = shutil.disk_usage(model)._replace(free=10)
+    monkeypatch.setattr(splice, "_resize", lambda *_: False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(endmark.EndmarkError, match="no space left"):
+        endmark.undo(model)
+    assert_repaired(model)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,13 @@ def test_the_go_template_names_the_end(store, template):
     assert endmark.show("ollama:m").contract.stop == (259, 261)
 
 
+def test_a_template_that_stops_where_the_response_starts_shows_no_end(store):
+    template = "<|im_start|>user\n{{ .Prompt }}<|im_end|>\n<|im_start|>assistant\n"
+    for name, ending in ("a", ""), ("b", "{{ .Response }}"):
+        write_ollama_model(store, name, healthy_chat(), template=template + ending)
+        assert endmark.check(f"ollama:{name}").findings == ()
+
+
 def test_a_stop_parameter_covers_it(store):
     write_ollama_model(store, "m", never_stops(), template=GO_CHATML, params={"stop": ["<|fertig|>", "User:"]})
     assert endmark.check("ollama:m").ok
@@ -46,7 +53,9 @@ def test_a_template_of_another_model(store):
     assert found(endmark.check("ollama:m"), "error", "warning") == {"marker-absent": "warning"}
 
 
-@pytest.mark.parametrize("template", ["{{ if }}", "{{ end }}", "{{ mystery .Messages }}", "{{ " * 5000, "{{ (((( }}"])
+@pytest.mark.parametrize(
+    "template", ["{{ if }}", "{{ end }}{{ .Messages }}", "{{ mystery .Messages }}", "{{ " * 5000, "{{ (((( }}"]
+)
 def test_a_template_that_cannot_be_read_is_skipped(store, template):
     write_ollama_model(store, "m", healthy_chat(), template=template)
     report = endmark.check("ollama:m")

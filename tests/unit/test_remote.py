@@ -112,6 +112,13 @@ def test_lasting_faults(server, code, requests):
     assert len(server.log) == requests
 
 
+def test_secrets_in_an_address_stay_out_of_reports(server):
+    server.answer = lambda request: ranged(request, server.data)
+    url = server.model.replace("://", "://me:hidden@") + "?v=1&X-Signature=hidden"
+    results = run("check", url, "--format", "github"), run("fix", url, "--in-place")
+    assert [("v=1" in r.stdout + r.stderr, "hidden" in r.stdout + r.stderr) for r in results] == [(True, False)] * 2
+
+
 def test_a_redirect_loop(server):
     server.answer = lambda _: (302, {"Location": "/m.gguf"}, b"")
     with pytest.raises(endmark.EndmarkError, match="redirects"):

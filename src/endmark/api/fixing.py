@@ -1,6 +1,7 @@
 """Repairs a model, and undoes a repair."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,7 +62,7 @@ def fix(
     plan = plan_repair(loaded.facts, engines_for(location, chosen))
     write_output(loaded, plan.edits, paths, force, progress)
     notes = [f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}."] * (len(location.parts) > 1)
-    notes += [f"To use it: ollama create NAME -f {paths[-1]}"] if location.ollama else []
+    notes += [f"To use it: ollama create NAME -f {shlex.quote(str(paths[-1]))}"] if location.ollama else []
     return _repair(location, plan, paths[0], notes)
 
 
@@ -84,7 +85,7 @@ def fix_found(
             notes.append("The rest needs new tensors, which only a repair with -o can add.")
         if plan.edits and file.repair(loaded.header, plan.edits, progress) == "copied":
             notes.append("The file system could not make room in it, so it was copied and renamed into place.")
-    return _repair(location, plan, path, notes)
+    return _repair(location, plan, path, notes + file.notes)
 
 
 def undo(model: Name, *, progress: Progress | None = None) -> None:

@@ -7,7 +7,7 @@ from endmark.api.checking import Report, check_all
 from endmark.cli import options
 from endmark.cli.output import command_line, print_failure, print_json, print_lines, progress_bar
 from endmark.errors import EndmarkError, UsageError
-from endmark.findings import SEVERITIES
+from endmark.findings import SEVERITIES, Skipped
 from endmark.report import documents, terminal
 
 
@@ -36,16 +36,28 @@ def run(arguments: Namespace) -> int:
             progress=progress,
             **options.evidence(arguments),
         )
-    reports = [replace(r, findings=tuple(f for f in r.findings if f.rule not in ignored)) for r in reports]
+    reports = [_without(ignored, report) for report in reports]
     findings = [finding for report in reports for finding in report.findings]
     failures = [EndmarkError(finding.evidence) for finding in findings if finding.rule == "unreadable"]
-    if failures and len(reports) == 1 and arguments.model == [reports[0].model]:
+    # An upload step in CI needs its document even then.
+    if (
+        failures
+        and len(reports) == len(arguments.model) == 1
+        and arguments.format in ("text", "json")
+        and not options.is_folder(arguments.model[0])
+    ):
         raise failures[0]
     _print(reports, arguments)
     for failure in failures:
         print_failure(failure)
     failing = () if arguments.fail_on == "never" else SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1]
     return 2 if failures else int(any(finding.severity in failing for finding in findings))
+
+
+def _without(rules: set[str], report: Report) -> Report:
+    unread = [Skipped("all", finding.evidence) for finding in report.findings if finding.rule in rules & {"unreadable"}]
+    findings = tuple(finding for finding in report.findings if finding.rule not in rules)
+    return replace(report, findings=findings, skipped=(*report.skipped, *unread))
 
 
 def _print(reports: list[Report], arguments: Namespace) -> None:

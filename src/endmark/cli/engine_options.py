@@ -1,6 +1,5 @@
 """Arguments of the commands that run an engine."""
 
-import logging
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
@@ -19,14 +18,13 @@ def number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
     return integer
 
 
-def add_engine_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "engine", "by default --upstream, then a llama-server on PATH, then the embedded one"
-    )
-    group.add_argument("--backend", choices=("upstream", "llama-server", "embedded"))
-    group.add_argument(
-        "--upstream", metavar="URL", help="a running llama-server or vLLM; its key in ENDMARK_UPSTREAM_KEY"
-    )
+def add_engine_options(parser: ArgumentParser, upstream: bool = True) -> None:
+    group = parser.add_argument_group("engine", "by default a llama-server on PATH, or else the embedded one")
+    group.add_argument("--backend", choices=("llama-server", "embedded", *["upstream"] * upstream))
+    parser.set_defaults(upstream=None)
+    if upstream:
+        help_text = "a running llama-server or vLLM; its key goes in ENDMARK_UPSTREAM_KEY"
+        group.add_argument("--upstream", metavar="URL", help=help_text)
     group.add_argument("-c", "--ctx-size", metavar="N", type=number(8), help="the context, in tokens")
     group.add_argument("-t", "--threads", metavar="N", type=number(1, 4096))
     group.add_argument("-np", "--parallel", metavar="N", type=number(1, 256), help="the number of slots")
@@ -50,6 +48,8 @@ def engine_options(arguments: Namespace) -> EngineOptions:
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Around the imports that only an extra provides. Also sends the log to standard error."""
+    import logging
+
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("endmark").setLevel(logging.INFO)
     try:

@@ -8,9 +8,11 @@ from pathlib import Path
 from endmark.api.common import checked_engines, make_loader
 from endmark.api.fixing import Repair, fix, fix_found, gguf_location
 from endmark.cli import options
+from endmark.cli.engine_options import add_engine_options
 from endmark.cli.output import command_line, print_failure, print_lines, progress_bar
-from endmark.errors import EndmarkError, InPlaceRefused, NotAModel
-from endmark.locate.names import find_all
+from endmark.cli.verify import outcomes_of
+from endmark.errors import EndmarkError, InPlaceRefused, NotAModel, UsageError
+from endmark.locate.names import find_all, redacted
 from endmark.report import terminal
 
 
@@ -21,11 +23,17 @@ def configure(parser: ArgumentParser) -> None:
     where.add_argument("-o", "--output", metavar="OUT", help="write the repaired file here")
     where.add_argument("--in-place", action="store_true", help="repair the file, or a folder's files, with undo")
     parser.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
+    parser.add_argument("--verify", action="store_true", help="run the model before and after, as verify does")
+    add_engine_options(parser, upstream=False)
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.output is None and options.is_folder(arguments.model):
+    is_folder = arguments.output is None and options.is_folder(arguments.model)
+    if arguments.verify and (is_folder or not (arguments.output or arguments.in_place)):
+        raise UsageError("--verify needs one model, and -o or --in-place")
+    if is_folder:
         return _run_on_folder(arguments)
+    before = outcomes_of(arguments.model, arguments) if arguments.verify else None
     with _advising_a_copy(arguments.model, arguments), progress_bar("Writing") as progress:
         repair = fix(
             arguments.model,
@@ -37,7 +45,11 @@ def run(arguments: Namespace) -> int:
             **options.evidence(arguments),
         )
     _print(repair, arguments)
-    return _status(repair)
+    if before is None:
+        return _status(repair)
+    after = outcomes_of(str(repair.output), arguments)
+    print_lines(["", *terminal.comparison_lines(before, after)])
+    return max(_status(repair), any(outcome.status == "fail" for outcome in after))
 
 
 def _run_on_folder(arguments: Namespace) -> int:
@@ -74,7 +86,9 @@ def _advising_a_copy(model: str, arguments: Namespace) -> Iterator[None]:
     try:
         yield
     except InPlaceRefused as error:
-        command = command_line(["endmark", "fix", model, *options.repeated_flags(arguments), "-o", "fixed.gguf"])
+        command = command_line(
+            ["endmark", "fix", redacted(model), *options.repeated_flags(arguments), "-o", "fixed.gguf"]
+        )
         raise EndmarkError(f"{error}; write a copy instead: {command}") from error
 
 

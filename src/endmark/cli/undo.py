@@ -8,7 +8,7 @@ from endmark.cli import options
 from endmark.cli.output import print_failure, print_lines, progress_bar
 from endmark.errors import EndmarkError, ModelError
 from endmark.locate.folders import walk
-from endmark.locate.location import Location, beside
+from endmark.locate.location import Location, has_beside, real
 from endmark.text import printable
 
 
@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
     names = [arguments.model]
     if options.is_folder(arguments.model):
         names = [found.name for found in walk(Path(arguments.model)) if isinstance(found, Location)]
-        names = [name for name in names if beside(Path(name).resolve(), "undo").exists()]
+        names = list({real(Path(name)): name for name in names if has_beside(Path(name), "undo")}.values())
         if not names:
             raise ModelError(f"{arguments.model}: nothing to undo: no file in it has an undo record")
     status = 0

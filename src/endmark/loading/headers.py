@@ -7,7 +7,7 @@ from endmark.gguf import keys
 from endmark.gguf.header import Header
 from endmark.gguf.metadata import Metadata
 from endmark.gguf.reader import read_header
-from endmark.locate.location import Location, Part, beside
+from endmark.locate.location import Location, Part, has_beside
 from endmark.text import excerpt
 
 _MAX_READS = 3
@@ -24,7 +24,7 @@ class HeaderReader:
     def read(self, location: Location) -> tuple[Header, Metadata]:
         if not location.parts:
             raise NotAModel(location.name, "it has no GGUF layer")
-        if location.path and beside(location.path.resolve(), "journal").exists():
+        if location.path and has_beside(location.path, "journal"):
             raise RepairInterrupted(
                 f"{location.name}: a repair in place was interrupted, or is under way; "
                 "`endmark fix --in-place` finishes it, and `endmark undo` gives back the original"

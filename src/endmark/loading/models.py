@@ -1,13 +1,14 @@
 """Gathers the facts about a model. What several models share is read once."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from endmark.contract import GENERATORS
 from endmark.errors import EndmarkError, SourceError, UsageError
 from endmark.gguf.header import Header
 from endmark.loading.headers import HeaderReader
 from endmark.locate.hub_models import SmallFiles
-from endmark.locate.location import Location
+from endmark.locate.location import LocalPart, Location
 from endmark.locate.names import Found, find_source, is_hub_name
 from endmark.locate.ollama import OllamaModel
 from endmark.resolve.facts import Facts, Packaging
@@ -28,6 +29,14 @@ class Model:
     location: Location | None = None
     header: Header | None = None
     """None, like the location, for a source model by itself."""
+
+
+def local_path(model: Model) -> Path:
+    """The file for another program to load, downloaded if it is on the hub."""
+    parts = [part.fetched() for part in model.location.parts] if model.location else []
+    if not parts or not isinstance(parts[0], LocalPart):
+        raise UsageError(f"{model.name}: this needs a GGUF file, on this machine or on the hub")
+    return parts[0].path
 
 
 class Loader:

@@ -18,9 +18,10 @@ _TIMEOUT_SECONDS = 30
 class Repository:
     """One commit of a repository. Without a connection, whatever the cache holds of it."""
 
-    def __init__(self, name: str, revision: str | None, failure: type[EndmarkError]) -> None:
+    def __init__(self, name: str, revision: str | None, failure: type[EndmarkError], cache: str | None = None) -> None:
+        self._cache = cache
         self.name = name
-        self._revision = revision
+        self.revision = revision
         self._failure = failure
         self._snapshot: Path | None = None
 
@@ -33,9 +34,13 @@ class Repository:
         if self._snapshot and (cached := self.cached(file)):
             return cached
         # The first file goes by the revision's name, which the cache must learn for use offline.
-        revision = commit if self._snapshot else self._revision
+        revision = commit if self._snapshot else self.revision
         with self._explained():
-            path = Path(hf_hub_download(self.name, file, revision=revision, etag_timeout=_TIMEOUT_SECONDS))
+            path = Path(
+                hf_hub_download(
+                    self.name, file, revision=revision, cache_dir=self._cache, etag_timeout=_TIMEOUT_SECONDS
+                )
+            )
         self._snapshot = path.parents[file.count("/")]
         return path
 
@@ -46,7 +51,7 @@ class Repository:
     def cached(self, file: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        path = try_to_load_from_cache(self.name, file, revision=self._listing[0])
+        path = try_to_load_from_cache(self.name, file, self._cache, revision=self._listing[0])
         return Path(path) if isinstance(path, str) else None
 
     def url(self, file: str) -> str:
@@ -74,7 +79,7 @@ class Repository:
         from huggingface_hub import model_info
 
         try:
-            return model_info(self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+            return model_info(self.name, revision=self.revision, timeout=_TIMEOUT_SECONDS)
         except OSError as error:
             if _status(error) is None or not _is_unreachable(error) or attempt == MAX_ATTEMPTS - 1:
                 raise
@@ -84,8 +89,8 @@ class Repository:
     def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import constants
 
-        root = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
-        revision = self._revision or "main"
+        root = Path(self._cache or constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        revision = self.revision or "main"
         reference = root / "refs" / revision
         snapshot = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
         return snapshot if snapshot.is_dir() else None
@@ -106,7 +111,7 @@ class Repository:
         if isinstance(error, errors.GatedRepoError):
             return "the repository is gated; accept its terms on the hub, and log in with `hf auth login`"
         if isinstance(error, errors.RevisionNotFoundError):
-            return f"the repository has no revision {self._revision}"
+            return f"the repository has no revision {self.revision}"
         if isinstance(error, errors.OfflineModeIsEnabled):
             return "no such path, and not in the hub's cache while HF_HUB_OFFLINE is set"
         if (status := _status(error)) in (401, 403, 404):

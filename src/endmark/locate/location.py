@@ -1,5 +1,6 @@
 """Where a GGUF's bytes are, and what lies around them."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -71,6 +72,15 @@ class Location:
     def path(self) -> Path | None:
         """The first part, if it is on this machine."""
         return self.parts[0].path if isinstance(self.parts[0], LocalPart) else None
+
+
+def real(path: Path) -> Path:
+    """`Path.resolve` raises on a loop of links, which is better left for opening the file to report."""
+    return Path(os.path.realpath(path))
+
+
+def has_beside(model: Path, role: str) -> bool:
+    return os.path.lexists(beside(real(model), role))
 
 
 def beside(model: Path, role: str) -> Path:

@@ -29,6 +29,7 @@ _HUB_NAME = re.compile(
     re.ASCII,
 )
 _HUB_PAGE = re.compile(rf"/{_REPO}(?:/(?:resolve|blob)/(?P<revision>[^/]+)/(?P<file>.+))?/?", re.ASCII)
+_SECRET_PARAMETER = re.compile(r"([?&][\w-]*(?:token|sig|key|auth|credential|password|secret)[\w-]*=)[^&]*", re.I)
 _DEFAULT_TAG = "Q4_K_M"
 
 
@@ -37,7 +38,7 @@ def find_all(name: str, revision: str | None) -> Iterator[Found | Failure]:
     try:
         yield from _find(name, revision)
     except EndmarkError as error:
-        yield name, error
+        yield redacted(name), error
 
 
 def find_installed() -> Iterator[Found | Failure]:
@@ -76,6 +77,13 @@ def find_source(name: str, revision: str | None) -> Files:
     if not path.is_dir():
         raise SourceError(f"{name}: a source is a folder or a hub name, not a file")
     return Folder(path)
+
+
+def redacted(name: str) -> str:
+    """A name fit for a report: without the password or the signature of a URL."""
+    if "://" not in name:
+        return name
+    return _SECRET_PARAMETER.sub(r"\1REDACTED", re.sub(r"(?<=://)[^/]*@", "", name, count=1))
 
 
 def is_hub_name(name: str) -> bool:
@@ -138,12 +146,11 @@ def _at_url(url: str, revision: str | None) -> list[Found]:
     try:
         split = urlsplit(url)
     except ValueError as error:
-        raise ModelError(f"{url}: {error}") from error
+        raise ModelError(f"{redacted(url)}: {error}") from error
     if split[:2] == urlsplit(constants.ENDPOINT)[:2] and (page := _HUB_PAGE.fullmatch(split.path)):
         revision = unquote(page["revision"]) if page["revision"] else revision
         prefix = page["repo"] if revision in (None, "main") else f"{page['repo']}@{revision}"
         return _on_hub(page["repo"], revision, prefix, page["file"] and unquote(page["file"]), None)
     urls = [split._replace(path=path) for path in part_names(split.path)]
-    # A password in the address stays out of reports.
-    parts = tuple(UrlPart(u._replace(netloc=u.netloc.rpartition("@")[2]).geturl(), u.geturl()) for u in urls)
+    parts = tuple(UrlPart(redacted(address.geturl()), address.geturl()) for address in urls)
     return [Location(parts[0].name, parts)]

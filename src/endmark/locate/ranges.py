@@ -47,8 +47,11 @@ class UrlPart:
     def open(self) -> Iterator[tuple[Stream, int]]:
         import httpx
 
+        headers = _headers(self.url)
+        if not all(map(str.isascii, headers.values())):
+            raise ModelError(f"{self.name}: the hub token holds a character that is not ASCII")
         # httpx drops the Authorization header when a redirect leaves the origin.
-        with httpx.Client(headers=_headers(self.url), follow_redirects=True, timeout=_TIMEOUT_SECONDS) as client:
+        with httpx.Client(headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as client:
             reader = _RangeReader(client, self)
             try:
                 yield reader, reader.size

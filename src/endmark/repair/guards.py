@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from endmark.errors import InPlaceRefused
-from endmark.locate.location import beside
+from endmark.locate.location import beside, real
 
 
 def refuse_unsafe(given: Path) -> None:
-    path = given.resolve()
+    path = real(given)
     status = path.stat()
     in_hub_cache = any(
         re.search(r"(^|/)models--[^/]+/(blobs|snapshots)/", p.absolute().as_posix()) for p in (given, path)

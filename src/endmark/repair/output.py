@@ -10,7 +10,7 @@ from endmark.errors import FileChanged, UsageError, WriteError, reason
 from endmark.gguf.metadata import Edit
 from endmark.gguf.writer import encode_header
 from endmark.loading.models import Model
-from endmark.locate.location import LocalPart, Location, Part, Stream, numbered, part_names
+from endmark.locate.location import LocalPart, Location, Part, Stream, has_beside, numbered, part_names, real
 from endmark.repair.copy import Progress, copy_bytes, refuse_existing, staged
 from endmark.repair.modelfile import modelfile
 from endmark.repair.tensors import fetch_tensors, write_with_tensors
@@ -25,11 +25,12 @@ def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
         names = names if len(names) == count else numbered(output.name.removesuffix(".gguf"), count)
     names += [f"{output.name.removesuffix('.gguf')}.Modelfile"] if location.ollama else []
     paths = [output.parent / name for name in names]
-    own = [part.path for part in location.parts if isinstance(part, LocalPart)]
+    own = {real(part.path) for part in location.parts if isinstance(part, LocalPart)}
     for path in paths:
-        with suppress(OSError):
-            if any(map(path.samefile, own)):
-                raise UsageError(f"{path} is the model itself; -o needs another name, or use --in-place")
+        if real(path) in own:
+            raise UsageError(f"{path} is the model itself; -o needs another name, or use --in-place")
+        if has_beside(path, "journal"):
+            raise WriteError(f"{path}: a repair of it was interrupted; run `endmark undo` on it first")
         refuse_existing(path, force)
     return paths
 
@@ -70,7 +71,7 @@ def _linked(part: Part, target: Path) -> bool:
     """Later parts are never edited, so they can share their bytes with the originals."""
     with suppress(OSError):
         if isinstance(part, LocalPart):
-            os.link(part.path.resolve(), target)
+            os.link(real(part.path), target)
             return True
     return False
 
@@ -78,7 +79,12 @@ def _linked(part: Part, target: Path) -> bool:
 def _write(part: Part, partial: Path, target: Path, write: Callable[[Stream, int, BinaryIO], None]) -> None:
     with part.open() as (stream, size):
         try:
-            with partial.open("xb") as output:
+            mode = part.path.stat().st_mode & 0o666 | 0o200 if isinstance(part, LocalPart) else 0o666
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as output:
                 write(stream, size, output)
+                if target.exists():
+                    # Only a file that takes another's place is worth the wait, which is longer than the copy.
+                    output.flush()
+                    os.fsync(output.fileno())
         except OSError as error:
             raise WriteError(f"{target}: cannot write: {reason(error)}") from error

@@ -87,7 +87,7 @@ def read_record(model: Path) -> Record | None:
             in_bounds = all(0 <= at <= at + size <= data_size for at, size, _ in samples)
             if magic == _MAGIC and in_bounds and digest(old_header) == document["old_header"]["sha256"]:
                 return Record(old_header, data_size, samples, headers)
-    raise ModelError(f"{path}: the undo record is damaged")
+    raise ModelError(f"{path}: the undo record is damaged; delete it to go on without it")
 
 
 def write_durably(model: Path, role: str, data: bytes) -> None:

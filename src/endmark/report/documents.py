@@ -49,3 +49,8 @@ def _report_document(report: Report) -> dict[str, Any]:
             for finding in report.findings
         ],
     }
+
+
+def outcomes_document(outcomes: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
+    checks = [{"name": name, "status": status, "detail": detail} for name, status, detail in outcomes]
+    return {"schema": SCHEMA, "checks": checks}

@@ -121,3 +121,14 @@ def repair_lines(repair: Repair, undo_command: str | None) -> Iterator[str]:
     else:
         yield f"Repaired in place: {result}. To go back: {printable(undo_command)}" if repair.edits else result
     yield from map(printable, repair.notes)
+
+
+def comparison_lines(before: Sequence[tuple[str, str, str]], after: Sequence[tuple[str, str, str]]) -> Iterator[str]:
+    """The checks of two runs of `verify`, side by side, with the detail of each side that has something to say."""
+    runs = [{name: (status, detail) for name, status, detail in run} for run in (before, after)]
+    rows = [("check", "before", "after", "detail")]
+    for name in dict.fromkeys([*runs[1], *runs[0]]):
+        (old, old_detail), (new, new_detail) = (run.get(name, ("", "")) for run in runs)
+        rows.append((name, old, new, new_detail or old_detail))
+        rows += [("", "", "", f"before: {old_detail}")] if old_detail and new_detail not in ("", old_detail) else []
+    return table(rows)

@@ -54,7 +54,11 @@ def check_template(case: Case) -> Iterator[Fault | Skipped]:
         )
     for origin, turns in case.resolution.stops.templates.items():
         marker = MARKER.match(turns.ending_text.strip())
-        if marker and marker[0] != EOS and case.vocabulary.find(marker[0]) is None:
+        if (
+            marker
+            and marker[0] not in (EOS, *(packaging.stop_strings if packaging else ()))
+            and case.vocabulary.find(marker[0]) is None
+        ):
             yield Fault(
                 rule="marker-absent",
                 summary="answers may not stop",

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from endmark.errors import ModelError, UsageError
+from endmark.errors import EngineFailed, UsageError
 from endmark.rules.case import Case
 from endmark.rules.diagnose import diagnose
 from endmark.runtime.client import Client, EngineError
@@ -69,11 +69,13 @@ async def _surveyed(client: Client, case: Case, generates: bool, process: Engine
         raise UsageError("--upstream answers, but not as llama-server or vLLM does") from error
 
 
-def _cannot_load(case: Case, process: EngineProcess) -> ModelError:
+def _cannot_load(case: Case, process: EngineProcess) -> EngineFailed:
     errors = [finding for finding in diagnose(case.facts, ["llama.cpp"]).findings if finding.severity == "error"]
     causes = "; ".join(f"[{error.rule}] {error.message} ({error.cure})" for error in errors)
     said = f"it said: {process.last_error()}"
-    return ModelError(f"the engine cannot run this file: {causes}; {said}" if causes else f"the engine failed; {said}")
+    return EngineFailed(
+        f"the engine cannot run this file: {causes}; {said}" if causes else f"the engine failed; {said}"
+    )
 
 
 async def _start(process: EngineProcess, client: Client) -> bool:

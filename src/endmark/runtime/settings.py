@@ -1,7 +1,7 @@
 """The operator's choice of engine, and what the model needs of one that we start."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -22,6 +22,9 @@ class EngineOptions:
     slots: int | None = None
     gpu_layers: int | None = None
     mmproj: str | None = None
+
+    def with_context(self, default: int) -> "EngineOptions":
+        return replace(self, context=self.context or default)
 
     def chosen_backend(self) -> Backend:
         available: dict[Backend, object] = {

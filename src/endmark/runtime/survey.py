@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from endmark.engines.profiles import engine_for_build
 from endmark.errors import UsageError
+from endmark.gguf import keys
 from endmark.rules.case import Case
 from endmark.runtime.client import Client, EngineError, Json
 from endmark.text import excerpt
@@ -27,6 +28,8 @@ class Survey:
     suffix: tuple[int, ...] = ()
     stops: frozenset[int] = frozenset()
     """Where the engine ends generation; for vLLM, as far as is known."""
+    drops_bos: bool = False
+    """Whether its chat route takes a template's BOS away though it adds none, as old builds do."""
     profile: str = "llama.cpp"
     """The engine profile that is nearest to it."""
     props: Json
@@ -57,6 +60,7 @@ async def survey(client: Client, case: Case, generates: bool) -> Survey:
         prefix=prefix,
         suffix=suffix,
         stops=stops,
+        drops_bos=not prefix and case.kind == "chat" and await _drops_bos(client, case),
         profile=profile,
         props=props,
     )
@@ -67,6 +71,15 @@ async def wrapping(client: Client) -> tuple[tuple[int, ...], tuple[int, ...]]:
     (plain,), (wrapped,) = [await client.tokenize(["a"], True, add_special) for add_special in (False, True)]
     start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(plain)] == plain), 0)
     return tuple(wrapped[:start]), tuple(wrapped[start + len(plain) :])
+
+
+async def _drops_bos(client: Client, case: Case) -> bool:
+    bos = case.metadata.token(keys.BOS)
+    if bos is not None and case.turns.opening[:1] == (bos,):
+        with suppress(EngineError):
+            rendered = await client.call("/apply-template", {"messages": [{"role": "user", "content": "a"}]})
+            return not rendered["prompt"].startswith(case.vocabulary.text(bos))
+    return False
 
 
 async def _banned_by_ignore_eos(client: Client) -> list[int]:

@@ -10,6 +10,7 @@ from endmark.runtime.engine import Engine
 from endmark.serve.by_ids import Answer, Step
 from endmark.serve.encoding import Encoder
 from endmark.serve.errors import Refusal
+from endmark.serve.merging import whole_reply
 from endmark.serve.plan import PassThrough, Sampling, plan_chat, plan_completion, vllm_body
 from endmark.serve.replies import NativeReply, OpenAiReply, Steps
 from endmark.serve.requests import MAX_CHOICES, Chat, Completion, Generation
@@ -89,6 +90,12 @@ class Generator:
     async def _pass_through(self, path: str, body: Json) -> Any:
         if body.get("stream"):
             return self._relayed(path, body)
+        # A busy llama-server notices a hang-up only when it next writes, so a whole reply is streamed too.
+        # Its streams leave out the logprobs of tokens that end inside a character.
+        if not self._served.is_vllm and not body.get("logprobs"):
+            return await whole_reply(
+                self._relayed(path, body | {"stream": True, "stream_options": {"include_usage": True}})
+            )
         async with self._engine.slot:
             return self._tidied(await self._engine.client.call(path, body))
 

@@ -58,7 +58,7 @@ def plan_chat(request: Chat, served: Served) -> PassThrough | ByIds:
     needs_ids, needs_route = _why_by_ids(request, served), _why_pass_through(request, served)
     if needs_ids and needs_route:
         raise Refusal(f"{needs_ids} cannot be combined with {needs_route}, as llama-server's chat route takes no ids")
-    if needs_route or not (needs_ids or escaped != prompt):
+    if needs_route or not (needs_ids or escaped != prompt or served.engine.drops_bos):
         return PassThrough(_llama_body(request, served) | escaped | logprobs)
     template_body = {name: value for name, value in fields.items() if name in ("messages", *_TEMPLATE_FIELDS)}
     probabilities = {"n_probs": max(1, request.top_logprobs or 0)} if request.logprobs else {}

@@ -96,6 +96,11 @@ def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple
         shift = len(case.vocabulary) * needs_segments(case)
         copy = segmented_copy(model) if shift else None
         return RerankerSetup("cls", lambda engine, inputs: PairWithOwnHead(engine, inputs, head, shift), copy)
+    elif not is_upstream and case.contract.pair and _has_whole_bert_head(case):
+        names = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
+        head = layers.bert_head(*(read_gguf_array(model, name) if name in tensors else None for name in names))
+        head += [layers.score_activation(source)] if source else []
+        return RerankerSetup("cls", lambda engine, inputs: PairWithOwnHead(engine, inputs, head, 0))
     activation = [layers.score_activation(source)] if source and not case.contract.prompt else []
 
     def by_engine(engine: Engine, inputs: Inputs) -> Reranker:
@@ -105,6 +110,11 @@ def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple
         return ByEngine(engine, inputs, activation)
 
     return RerankerSetup("rank", by_engine)
+
+
+def _has_whole_bert_head(case: Case) -> bool:
+    has_both = {"cls.weight", "cls.output.weight"} <= case.metadata.tensors.keys()
+    return case.metadata.architecture == "bert" and has_both and not needs_segments(case)
 
 
 def _refuse_wrong_scores(case: Case, profile: str, overrides: tuple[Edit, ...], is_upstream: bool) -> None:

@@ -60,7 +60,9 @@ def describe(name: str, case: Case, engine: Survey, policy: Policy, prints_speci
     split = [token for token in turns.delimiters if vocabulary.type(token) == TokenType.NORMAL and token not in by_name]
 
     # The engine drops a BOS that the template writes if it adds one itself.
-    chat_prefix = contract.prefix or (engine.prefix if engine.prefix == turns.opening[:1] else ())
+    chat_prefix = contract.prefix or (
+        turns.opening[:1] if engine.drops_bos or engine.prefix == turns.opening[:1] else ()
+    )
     writes_prefix = turns.opening[: len(chat_prefix)] == chat_prefix
     faults = {
         f"the engine appends {vocabulary.describe_all(engine.suffix)} to prompts": engine.suffix,

@@ -4,13 +4,12 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from endmark.contract import Kind
 from endmark.engines.profiles import engine_for_build
 from endmark.errors import UsageError
-from endmark.loading.models import Model
-from endmark.locate.location import LocalPart
+from endmark.loading.models import Model, local_path
 from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 from endmark.runtime.engine import Engine, connect
@@ -37,14 +36,6 @@ class Session:
     embedder: Embedder | None = None
     reranker: Reranker | None = None
     started: int = field(default_factory=lambda: int(time.time()))
-
-
-def local_path(model: Model) -> Path:
-    """The file for an engine to load, downloaded if it is on the hub."""
-    parts = [part.fetched() for part in model.location.parts] if model.location else []
-    if not parts or not isinstance(parts[0], LocalPart):
-        raise UsageError(f"{model.name}: an engine needs a GGUF file on this machine or on the hub")
-    return parts[0].path
 
 
 @asynccontextmanager

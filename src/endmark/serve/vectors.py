@@ -15,7 +15,7 @@ from endmark.weights.arrays import Array
 _TOKENS_PER_CALL = 8192
 
 
-async def pooled_by_engine(engine: Engine, inputs: Sequence[Sequence[int]]) -> Array:
+async def pooled_by_engine(engine: Engine, inputs: Sequence[Sequence[int] | str]) -> Array:
     body = {"input": inputs, "encoding_format": "base64", "model": engine.survey.model}
     raw = {} if engine.client.flavour == "vllm" else {"embd_normalize": -1}
     entries = sorted((await _call(engine, "/v1/embeddings", body | raw))["data"], key=lambda entry: entry["index"])

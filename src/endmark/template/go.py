@@ -18,6 +18,12 @@ _EXCHANGES = (
 _CONVERSATION = "{% set root = {'messages': messages, 'tools': tools or [], 'system': '', 'response': ''} %}BODY"
 
 
+def shows_an_end(template: str) -> bool:
+    """Many older templates stop where the response starts. What follows it then is no end, only the next prompt."""
+    _, response, rest = template.rpartition(".Response")
+    return ".Messages" in template or bool(response and _ACTION.sub("", "{{" + rest).strip())
+
+
 class Untranslatable(Exception):
     """The template uses something outside the subset that is known here."""
 
@@ -26,8 +32,6 @@ def go_to_jinja(template: str) -> str:
     if len(template) > MAX_CHARACTERS or template.count("{{") != len(re.findall(r"\{\{.*?\}\}", template, re.DOTALL)):
         raise Untranslatable("it is too long, or an action is not closed")
     by_exchange = ".Messages" not in template
-    if by_exchange and ".Response" not in template:
-        template += "{{ .Response }}"
     try:
         body = _Translator().translate(template)
     except (IndexError, ValueError, RecursionError) as error:

@@ -25,13 +25,13 @@ def render_probes(templates: Mapping[str, str]) -> Rendering:
 
 def render_go_probes(template: str) -> Rendering:
     """Render an Ollama template. A failure may be the translation's, so it is never blamed on the template."""
-    from endmark.template.go import Untranslatable, go_to_jinja
+    from endmark.template.go import Untranslatable, go_to_jinja, shows_an_end
 
     try:
         translated = go_to_jinja(template)
     except Untranslatable as error:
         return Rendering(failure=excerpt(str(error)))
-    return replace(_render(translated, translated), broken=False)
+    return replace(_render(translated, translated), broken=False) if shows_an_end(template) else Rendering()
 
 
 @lru_cache(maxsize=32)

@@ -46,16 +46,25 @@ def _activation(source: Source, name: str) -> Layer:
     return _ACTIVATIONS[name]
 
 
-def _linear(weights: Safetensors, name: str) -> Layer:
-    weight = as_array(weights.read(f"{name}.weight"))
-    bias = as_array(weights.read(f"{name}.bias")) if f"{name}.bias" in weights else np.float32(0)
-
+def _affine(name: str, weight: Array, bias: Array | None) -> Layer:
     def apply(vectors: Array) -> Array:
-        if weight.ndim != 2 or vectors.shape[1] != weight.shape[1]:
-            raise SourceError(f"the source's {name} does not take this model's {vectors.shape[1]} dimensions")
-        return np.asarray(vectors @ weight.T + bias, dtype=np.float32)
+        if vectors.shape[1] != weight.shape[-1]:
+            raise SourceError(f"the layer {name} does not take this model's {vectors.shape[1]} dimensions")
+        return np.asarray(vectors @ np.atleast_2d(weight).T + (0 if bias is None else bias), dtype=np.float32)
 
     return apply
+
+
+def _linear(weights: Safetensors, name: str) -> Layer:
+    bias = as_array(weights.read(f"{name}.bias")) if f"{name}.bias" in weights else None
+    return _affine(name, as_array(weights.read(f"{name}.weight")), bias)
+
+
+def bert_head(*tensors: Array | None) -> list[Layer]:
+    """The head that llama.cpp runs, from the weight and bias of `cls` and of `cls.output`."""
+    inner, inner_bias, outer, outer_bias = tensors
+    assert inner is not None and outer is not None
+    return [_affine("cls", inner, inner_bias), np.tanh, _affine("cls.output", outer, outer_bias)]
 
 
 def after_pooling(source: Source, skip_dense: bool) -> tuple[list[Layer], bool]:

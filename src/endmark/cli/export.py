@@ -1,0 +1,23 @@
+"""Write Hugging Face files that agree with a GGUF's contract, for vLLM and transformers."""
+
+from argparse import ArgumentParser, Namespace
+
+from endmark.api.exporting import export
+from endmark.cli import options
+from endmark.cli.output import command_line, print_lines
+from endmark.text import printable
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--force", action="store_true", help="overwrite files in DIR")
+
+
+def run(arguments: Namespace) -> int:
+    paths = export(arguments.model, arguments.output, force=arguments.force, **options.evidence(arguments))
+    flags = [word for flag in ("--tokenizer", "--hf-config-path") for word in (flag, arguments.output)]
+    flags += ["--revision", arguments.revision] if arguments.revision and not arguments.source else []
+    command = command_line(["vllm", "serve", arguments.model, *flags, "--generation-config", arguments.output])
+    print_lines(map(printable, [*(f"Wrote {path}" for path in paths), "", "To use them:", command]))
+    return 0

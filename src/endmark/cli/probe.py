@@ -1,0 +1,31 @@
+"""See whether a running OpenAI-compatible server gets the tokens right."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from endmark.api.common import load_one
+from endmark.cli import options
+from endmark.cli.verify import report
+from endmark.errors import UsageError
+from endmark.resolve.resolution import resolve
+from endmark.rules.case import Case
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="the server's address, with or without /v1")
+    parser.add_argument("--model", metavar="MODEL", help="the model that it serves, for its contract")
+    parser.add_argument("--name", help="the server's name for that model; by default the first that it lists")
+    parser.add_argument("--api-key", metavar="K", help="or set ENDMARK_API_KEY")
+    options.add_evidence(parser)
+    options.add_format(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from endmark.proof.probe import probe
+
+    if not arguments.model and (arguments.source or arguments.set):
+        raise UsageError("--source and --set need --model")
+    facts = load_one(arguments.model, **options.evidence(arguments)).facts if arguments.model else None
+    api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
+    name = arguments.name or (arguments.model[7:] if (arguments.model or "").startswith("ollama:") else None)
+    return report(probe(arguments.url, Case(facts, resolve(facts)) if facts else None, api_key, name), arguments)

@@ -1,0 +1,1 @@
+"""Makes engines that read Hugging Face files obey a GGUF's contract."""

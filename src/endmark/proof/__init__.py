@@ -1,0 +1,1 @@
+"""Checks by running: `verify` for a file, and `probe` for a server."""

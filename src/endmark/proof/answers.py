@@ -1,0 +1,101 @@
+"""Whether a generator stops, and where it would like to."""
+
+import re
+from collections import Counter
+
+from endmark.gguf import keys
+from endmark.proof.outcome import Outcome, judged
+from endmark.rules.case import Case
+from endmark.rules.slots import add_stops
+from endmark.runtime.client import Json
+from endmark.runtime.engine import Engine
+from endmark.text import excerpt
+from endmark.vocabulary import TokenType
+
+QUESTIONS = ("What is the capital of France?", "Say hello.", "What is two plus two? Answer in one word.")
+_TOKENS = 96
+_TOKENS_WITH_REASONING = 1024
+_INSIDE_AN_ANSWER = re.compile(r"think|thought|reason|channel|message\|>|answer|response|tool", re.IGNORECASE)
+_NEW_TURN = re.compile(r"^\W*(?:user|human)\s*(?::|$)", re.IGNORECASE | re.MULTILINE)
+
+
+async def check_generation(case: Case, engine: Engine) -> list[Outcome]:
+    return [await _stop_set(case, engine), await _answers_end(case, engine)]
+
+
+async def _stop_set(case: Case, engine: Engine) -> Outcome:
+    """Makes the model choose each id that must stop."""
+    if not case.contract.stop:
+        return Outcome("stop-set", "skip", "nothing names an end for this model")
+
+    async def stops_on(token: int) -> bool:
+        body = {"prompt": "Hello", "n_predict": 2, "temperature": 0, "logit_bias": [[token, 1000]]}
+        return bool((await engine.client.call("/completion", body))["stop_type"] == "eos")
+
+    enough = {closer.token: closer.enough for closer in (case.turns.answer, case.turns.call) if closer}
+    passed = [
+        token for token in case.contract.stop if not any([await stops_on(each) for each in enough.get(token, [token])])
+    ]
+    verb, tokens = ("runs past", passed) if passed else ("stops on", list(case.contract.stop))
+    return judged("stop-set", not passed, f"the engine {verb} {case.vocabulary.describe_all(tokens)}")
+
+
+async def _answers_end(case: Case, engine: Engine) -> Outcome:
+    # Without a template the engine falls back on ChatML, which is worth a try if the model knows its markers.
+    if case.kind != "chat" and case.vocabulary.find("<|im_start|>") is None:
+        return Outcome("answers-end", "skip", "the model has no chat template")
+    reasons = bool(case.turns.mid_turn) or case.vocabulary.find("</think>") is not None
+    limit = _TOKENS_WITH_REASONING if reasons else _TOKENS
+    replies = [await _ask(engine, question, limit) for question in QUESTIONS]
+    chosen = Counter(token for reply in replies if (token := _end_that_was_passed(case, reply)) is not None)
+    if chosen:
+        token = chosen.most_common(1)[0][0]
+        slot = next((edit.key for edit in add_stops(case, [token]) or ()), keys.EOT)
+        return Outcome(
+            "answers-end",
+            "fail",
+            f"the model ends its answer with {case.vocabulary.describe(token)}, and the engine goes on; "
+            f"repair it with: endmark fix --set {slot}={token}",
+        )
+    ended = [reply for reply in replies if reply["stop_type"] == "eos"]
+    markers = [case.vocabulary.text(token) for token in (*case.contract.stop, *case.turns.delimiters)]
+    for text in (reply["content"] for reply in ended):
+        leaked = [marker for marker in markers if marker in text and not _INSIDE_AN_ANSWER.search(marker)]
+        if (leaked and not case.turns.mid_turn.intersection(case.turns.delimiters)) or _NEW_TURN.search(text):
+            return Outcome(
+                "answers-end", "fail", f'an answer holds a marker or a turn of its own: "{excerpt(text, 200)}"'
+            )
+    if ended:
+        return Outcome(
+            "answers-end", "pass", f"{len(ended)} of {len(replies)} answers end by themselves in {limit} tokens"
+        )
+    never = f"the model chose no end token in {len(replies)} answers of {limit} tokens"
+    if case.kind != "chat" or reasons:
+        return Outcome("answers-end", "skip", f"{never}, as a {'reasoning' if reasons else 'base'} model may not")
+    return Outcome("answers-end", "fail", f"{never}: the weights need training, and no metadata will help")
+
+
+async def _ask(engine: Engine, question: str, limit: int) -> Json:
+    chat = {"messages": [{"role": "user", "content": question}], "chat_template_kwargs": {"enable_thinking": False}}
+    prompt = (await engine.client.call("/apply-template", chat))["prompt"]
+    body = {"prompt": prompt, "n_predict": limit, "temperature": 0, "return_tokens": True}
+    reply: Json = await engine.client.call("/completion", body)
+    return reply
+
+
+def _end_that_was_passed(case: Case, reply: Json) -> int | None:
+    """The first special token after the answer's text that the engine did not stop on."""
+    vocabulary, turns, tokens = case.vocabulary, case.turns, reply["tokens"]
+    last = tokens[-1:] if reply["stop_type"] == "eos" else []
+    inner = turns.answer.enough if turns.answer and turns.answer.enough.intersection(last) else frozenset()
+    has_text = False
+    for token in tokens[: len(tokens) - len(last)]:
+        if token in case.contract.stop and token not in inner:
+            return int(token)
+        if token not in vocabulary or token in turns.mid_turn or token in inner:
+            continue
+        is_marker = vocabulary.type(token) == TokenType.CONTROL or vocabulary.text(token).startswith("<|")
+        if is_marker and has_text and not _INSIDE_AN_ANSWER.search(vocabulary.text(token)):
+            return int(token)
+        has_text = has_text or not is_marker
+    return None

@@ -1,0 +1,32 @@
+"""A bounded run of ordinary requests against a server that the user names."""
+
+import asyncio
+
+from endmark.errors import UsageError
+from endmark.proof.outcome import Outcome
+from endmark.proof.probe_embedding import EmbeddingProbe
+from endmark.proof.probe_generation import GenerationProbe
+from endmark.proof.probing import Probe
+from endmark.rules.case import Case
+from endmark.runtime.client import Client, EngineError
+
+_SECONDS_PER_REQUEST = 120
+
+
+def probe(url: str, case: Case | None, api_key: str | None, name: str | None) -> list[Outcome]:
+    return asyncio.run(_probe(Client(url, api_key, timeout=_SECONDS_PER_REQUEST), case, name))
+
+
+async def _probe(client: Client, case: Case | None, name: str | None) -> list[Outcome]:
+    try:
+        try:
+            listed = await client.call("/v1/models")
+            name = name or listed["data"][0]["id"]
+        except EngineError as error:
+            raise UsageError(f"cannot list the server's models: {error}") from error
+        except (KeyError, IndexError, TypeError) as error:
+            raise UsageError("the server lists no model at /v1/models; --name gives one") from error
+        probes: list[Probe] = [GenerationProbe(client, case, name), EmbeddingProbe(client, case, name)]
+        return [outcome for each in probes for outcome in await each.run()]
+    finally:
+        await client.close()

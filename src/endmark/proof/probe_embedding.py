@@ -1,0 +1,80 @@
+"""Probes of the tokens that a server puts around an input to be embedded."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from endmark.gguf import keys
+from endmark.proof.probing import Probe, Unobservable, Verdict
+from endmark.runtime.client import EngineError
+from endmark.text import excerpt
+
+_SAME = 0.999
+_LONGEST_INPUT = 1 << 16
+
+
+def _cosine(first: list[float], second: list[float]) -> float:
+    return sum(x * y for x, y in zip(first, second, strict=True)) / (math.hypot(*first) * math.hypot(*second) or 1)
+
+
+class EmbeddingProbe(Probe):
+    def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]:
+        return {
+            "embedding-suffix": self._suffix,
+            "token-id-input": self._id_input,
+            "truncation-keeps-suffix": self._truncation,
+        }
+
+    async def prepare(self) -> None:
+        if self._case and self._case.kind != "embedding":
+            raise Unobservable(f"the model is of the kind {self._case.kind}")
+        await self._embed("the")
+
+    async def _embed(self, given: str | list[int], **fields: Any) -> tuple[list[float], int]:
+        reply = await self.client.call("/v1/embeddings", {"model": self.name, "input": given, **fields})
+        return list(map(float, reply["data"][0]["embedding"])), int(reply["usage"]["prompt_tokens"])
+
+    def _repeated(self, count: int) -> tuple[str, int]:
+        """A text of `count` equal tokens, and their id."""
+        is_byte_level = self.case.metadata.text(keys.TOKENIZER_MODEL) == "gpt2"
+        token = self.case.vocabulary.find("Ġthe" if is_byte_level else "▁the")
+        if token is None:
+            raise Unobservable('the vocabulary has no token for "the"')
+        adds_space = not is_byte_level and self.case.metadata.flag("tokenizer.ggml.add_space_prefix") is not False
+        return (" the" * count)[adds_space:], token
+
+    async def _is_wrapped(self, vector: list[float], count: int, token: int) -> Verdict:
+        """Whether `vector` is that of `count` tokens in all, the contract's ends among them."""
+        prefix, suffix = self.case.contract.prefix, self.case.contract.suffix
+        inner = [token] * (count - len(prefix) - len(suffix))
+        wrapped = _cosine(vector, (await self._embed([*prefix, *inner, *suffix]))[0])
+        unended = _cosine(vector, (await self._embed([*prefix, *inner, *[token] * len(suffix)]))[0])
+        return wrapped >= max(
+            _SAME, unended
+        ), f"cosine {wrapped:.4f} to the contract's ids, {unended:.4f} without its suffix"
+
+    async def _suffix(self) -> Verdict:
+        text, token = self._repeated(3)
+        vector, count = await self._embed(text)
+        wanted = 3 + len(self.case.contract.prefix) + len(self.case.contract.suffix)
+        if count != wanted:
+            return False, f"3 tokens of text reach the model as {count}; with the contract's ends they are {wanted}"
+        return await self._is_wrapped(vector, count, token)
+
+    async def _id_input(self) -> Verdict:
+        try:
+            count = (await self._embed([100, 101, 102]))[1]
+        except EngineError as error:
+            return False, f"an input of ids is refused: {excerpt(str(error), 200)}"
+        return count == 3, f"an input of 3 ids reaches the model as {count} tokens"
+
+    async def _truncation(self) -> Verdict:
+        metadata = self.case.metadata
+        context = metadata.integer(f"{metadata.architecture}.context_length")
+        if not self.case.contract.suffix or not context or context > _LONGEST_INPUT:
+            raise Unobservable("the model has no suffix to lose, or no context that a probe should fill")
+        text, token = self._repeated(context + 8)
+        vector, count = await self._embed(text, truncate=True)
+        if count > context:
+            raise Unobservable("the server took an input longer than the model's context")
+        return await self._is_wrapped(vector, count, token)

@@ -1,0 +1,163 @@
+"""Probes of how a server starts and ends generation. None uses a grammar, which with bans aborts some builds."""
+
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from endmark.engines.profiles import LLAMA_CPP
+from endmark.proof.answers import QUESTIONS
+from endmark.proof.probing import Probe, Unobservable, Verdict
+from endmark.runtime.client import EngineError, Json
+from endmark.text import excerpt
+from endmark.vocabulary import TokenType
+
+_ANSWER_TOKENS = 64
+_MOST_IDS = 16
+_FEW = 4
+
+
+class Reply(NamedTuple):
+    text: str
+    stopped: bool
+    length: int
+    prompt_count: int
+
+
+class GenerationProbe(Probe):
+    _natural: Reply
+    _bias: Callable[[int], Any] | None = None
+
+    def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]:
+        return {
+            "answers-stop": self._answers_stop,
+            "stop-ids": self._stop_ids,
+            "ignore-eos": self._ignore_eos,
+            "min-tokens": self._min_tokens,
+            "stop-token-ids": self._stop_token_ids,
+            "special-stop-string": self._special_stop_string,
+            "one-bos": self._one_bos,
+            "user-text-stays-text": self._user_text,
+            "token-id-prompt": self._id_prompt,
+        }
+
+    async def prepare(self) -> None:
+        if self._case and not self._case.generates:
+            raise Unobservable(f"the model is of the kind {self._case.kind}")
+        self._natural = await self._chat(_ANSWER_TOKENS)
+        if self._case is None:
+            return
+        # Servers take logit_bias as an object, as a list of pairs, or not at all.
+        tokens = self._case.vocabulary.tokens
+        word = next((t for t in reversed(range(len(tokens))) if tokens[t].isalpha() and len(tokens[t]) > 3), None)
+        spellings: list[Callable[[int], Any]] = [lambda token: {str(token): 100}, lambda token: [[token, 100]]]
+        for spelling in spellings:
+            with suppress(EngineError):
+                if word and tokens[word].decode() in (await self._chat(2, logit_bias=spelling(word))).text:
+                    self._bias = spelling
+                    return
+
+    async def _call(self, path: str, body: Json) -> Reply:
+        reply = await self.client.call(path, {"model": self.name, "temperature": 0} | body)
+        choice, usage = reply["choices"][0], reply["usage"]
+        message = choice.get("message") or {"content": choice["text"]}
+        text = "".join(message.get(field) or "" for field in ("reasoning_content", "content"))
+        return Reply(
+            text, choice["finish_reason"] == "stop", int(usage["completion_tokens"]), int(usage["prompt_tokens"])
+        )
+
+    async def _chat(self, limit: int, content: str = QUESTIONS[0], **fields: Any) -> Reply:
+        messages = [{"role": "user", "content": content}]
+        return await self._call("/v1/chat/completions", {"messages": messages, "max_tokens": limit, **fields})
+
+    async def _forced(self, token: int, limit: int, **fields: Any) -> Reply:
+        if self._bias is None:
+            raise Unobservable("the server ignores logit_bias, so the model cannot be made to choose each id")
+        return await self._chat(limit, logit_bias=self._bias(token), **fields)
+
+    def _all_ends(self) -> list[int]:
+        """The contract's, and those that an engine may stop on besides."""
+        return sorted({*self.case.contract.stop, *self.case.view(LLAMA_CPP).contract.stop})[:_MOST_IDS]
+
+    def _inner_marker(self) -> int:
+        """A control token that neither starts a text nor ends one."""
+        vocabulary, taken = self.case.vocabulary, {*self._all_ends(), *self.case.contract.prefix}
+        tokens = (*self.case.turns.delimiters, *vocabulary.matched_whole.values())
+        for token in tokens:
+            if vocabulary.type(token) == TokenType.CONTROL and token not in taken:
+                return token
+        raise Unobservable("the model has no control token besides its ends")
+
+    async def _answers_stop(self) -> Verdict:
+        replies = [self._natural, *[await self._chat(_ANSWER_TOKENS, question) for question in QUESTIONS[1:]]]
+        ends = [self._case.vocabulary.text(token) for token in self._case.contract.stop] if self._case else []
+        for reply in replies:
+            if any(end in reply.text for end in ends) or re.search(r"<\|\w+\|>", reply.text):
+                return False, f'an answer holds a marker: "{excerpt(reply.text)}"'
+        stopped = sum(reply.stopped for reply in replies)
+        if not stopped and self._case and (self._case.turns.mid_turn or self._case.kind == "base"):
+            raise Unobservable(f"a reasoning or base model may need more than {_ANSWER_TOKENS} tokens")
+        return stopped > 0, f"{stopped} of {len(replies)} short answers end within {_ANSWER_TOKENS} tokens"
+
+    async def _stop_ids(self) -> Verdict:
+        stop, describe = self.case.contract.stop[:_MOST_IDS], self.case.vocabulary.describe_all
+        if not stop:
+            raise Unobservable("nothing names an end for this model")
+        passed = [token for token in stop if not (await self._forced(token, _FEW)).stopped]
+        return not passed, f"runs past {describe(passed)}" if passed else f"stops on {describe(stop)}"
+
+    async def _holds_off_ends(self, field: str, fields: Callable[[int], Json]) -> Verdict:
+        """`fields` gives the request that must yield at least so many tokens."""
+        wanted = self._natural.length + _FEW
+        if self._natural.stopped and (count := (await self._chat(wanted + 1, **fields(wanted))).length) < wanted:
+            return False, f"{field} is silently ignored: the answer has {count} tokens, not {wanted}"
+        ends, describe = self._all_ends(), self.case.vocabulary.describe_all
+        early = [token for token in ends if (await self._forced(token, _FEW + 1, **fields(_FEW))).length < _FEW]
+        return not early, f"still ends on {describe(early)}" if early else f"holds off {describe(ends)}"
+
+    async def _ignore_eos(self) -> Verdict:
+        return await self._holds_off_ends("ignore_eos", lambda _: {"ignore_eos": True})
+
+    async def _min_tokens(self) -> Verdict:
+        return await self._holds_off_ends("min_tokens", lambda count: {"min_tokens": count})
+
+    async def _stop_token_ids(self) -> Verdict:
+        words = self._natural.text.split()[1:-1][:_FEW]
+        ids = self.case.vocabulary.find_all(space + word for word in words for space in "Ġ▁")
+        if not ids:
+            raise Unobservable("no word of the answer is one token")
+        reply = await self._chat(_ANSWER_TOKENS, stop_token_ids=ids)
+        holds = reply.stopped and len(reply.text.split()) <= _FEW + 1 and reply.length < self._natural.length
+        return holds, "ends the answer on a given id" if holds else "stop_token_ids is silently ignored"
+
+    async def _special_stop_string(self) -> Verdict:
+        token = self._inner_marker()
+        reply = await self._forced(token, _FEW, stop=[self.case.vocabulary.text(token)])
+        verb = "ends" if reply.stopped else "does not end"
+        return reply.stopped, f"the stop string {self.case.vocabulary.describe(token)} {verb} the answer"
+
+    async def _one_bos(self) -> Verdict:
+        prefix, text = self.case.contract.prefix, self.case.vocabulary.text
+        marker = text(self._inner_marker())
+        prompts = dict.fromkeys([marker, "".join(map(text, prefix)) + marker])
+        counts = [(await self._call("/v1/completions", {"prompt": p, "max_tokens": 1})).prompt_count for p in prompts]
+        if min(counts) > len(prefix) + _FEW:
+            raise Unobservable("the server puts a raw prompt into a template, or does not parse it")
+        added = " and, where it spells the BOS itself, ".join(str(count - 1) for count in counts)
+        return set(counts) == {len(prefix) + 1}, f"tokens around a prompt: {added}; the contract has {len(prefix)}"
+
+    async def _user_text(self) -> Verdict:
+        token = self._inner_marker()
+        marked = await self._chat(1, QUESTIONS[0] + self.case.vocabulary.text(token) * _FEW)
+        extra = marked.prompt_count - self._natural.prompt_count
+        if extra < _FEW:
+            raise Unobservable("usage does not count the whole prompt")
+        described = self.case.vocabulary.describe(token)
+        return extra >= 2 * _FEW, f"{_FEW} times {described} in a message make {extra} tokens"
+
+    async def _id_prompt(self) -> Verdict:
+        try:
+            count = (await self._call("/v1/completions", {"prompt": [100, 101, 102], "max_tokens": 1})).prompt_count
+        except EngineError as error:
+            return False, f"a prompt of ids is refused: {excerpt(str(error), 200)}"
+        return count == 3, f"a prompt of 3 ids reaches the model as {count} tokens"

@@ -1,0 +1,57 @@
+"""What the probes share: running checks so that whatever cannot be observed becomes a skip."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from endmark.proof.outcome import Outcome, judged
+from endmark.rules.case import Case
+from endmark.runtime.client import Client, EngineError
+from endmark.text import excerpt
+
+Verdict: TypeAlias = tuple[bool, str]
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+
+
+class Unobservable(Exception):
+    pass
+
+
+class Probe(ABC):
+    def __init__(self, client: Client, case: Case | None, name: str) -> None:
+        self.client = client
+        self.name = name
+        self._case = case
+
+    @property
+    def case(self) -> Case:
+        if self._case is None:
+            raise Unobservable("it needs the model's ids, which --model supplies")
+        return self._case
+
+    @abstractmethod
+    def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]: ...
+
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Raises if the server does not do this kind of work."""
+
+    async def run(self) -> list[Outcome]:
+        try:
+            await self.prepare()
+        except (Unobservable, EngineError, *_MALFORMED) as error:
+            return [Outcome(name, "skip", _reason(error)) for name in self.checks()]
+        outcomes = []
+        for name, check in self.checks().items():
+            try:
+                outcomes.append(judged(name, *await check()))
+            except (Unobservable, EngineError, *_MALFORMED) as error:
+                is_down = isinstance(error, EngineError) and error.status >= 500
+                outcomes.append(Outcome(name, "fail" if is_down else "skip", _reason(error)))
+        return outcomes
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, EngineError):
+        return f"the server {'refuses' if error.status < 500 else 'fails'}: {excerpt(str(error), 200)}"
+    return str(error) if isinstance(error, Unobservable) else "the reply lacks a field that OpenAI's has"

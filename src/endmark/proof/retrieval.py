@@ -1,0 +1,160 @@
+"""Compares an embedder's or reranker's results with those of the contract's ids, and with its source's."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from endmark.errors import UsageError
+from endmark.loading.models import Model
+from endmark.proof.outcome import Outcome, judged
+from endmark.rules.case import Case
+from endmark.runtime.client import EngineError
+from endmark.runtime.engine import Engine
+from endmark.runtime.settings import EngineOptions
+from endmark.serve.requests import Embedding, Rerank
+from endmark.serve.reranking import ByEngine
+from endmark.serve.served import Policy
+from endmark.serve.session import Session, open_session
+from endmark.serve.vectors import pooled_by_engine
+from endmark.source.files import Folder
+from endmark.source.modules import Prompts
+from endmark.text import excerpt
+from endmark.weights.arrays import Array
+from endmark.weights.layers import normalized, score_activation
+
+_QUERY = "How do bees tell each other where food is?"
+_LONG = "The harvest was late, and the mill stood idle. " * 20 + "Rockets burn fuel to reach orbit. " * 16
+_INPUTS = {
+    "": (
+        "Honey bees perform a waggle dance to show others the way to flowers.",
+        "The committee postponed its decision until the spring.",
+        "Hello",
+    ),
+    "-other-scripts": (
+        "꿀벌은 춤을 추어 꽃이 있는 곳을 알립니다.",
+        "मधुमक्खियाँ नाचकर फूलों का रास्ता बताती हैं।",
+        "L'e\u0301te\u0301 dernier, le comite\u0301 a reporte\u0301 sa de\u0301cision.",
+    ),
+    "-long-input": (_LONG,),
+}
+_TEXTS = [text for texts in _INPUTS.values() for text in texts]
+# As one less the cosine, and as a difference of scores.
+_TOLERANCES = {"embedding": 0.001, "reranker": 0.05}
+# Past this the difference is no longer put down to quantization.
+_WORST_QUANTIZATION = {"embedding": 0.1, "reranker": 1.0}
+
+
+class Retrieval:
+    def __init__(self, model: Model, case: Case, options: EngineOptions) -> None:
+        self._model = model
+        self._case = case
+        self._options = options
+        self._name = "vectors" if case.kind == "embedding" else "scores"
+        self._plain: dict[str, Array | str] = {}
+        """The engine's result for each text, or its refusal."""
+
+    async def run_as_it_is(self, engine: Engine) -> None:
+        source = self._case.source
+        for text in _TEXTS:
+            try:
+                if self._case.kind == "embedding":
+                    self._plain[text] = (await pooled_by_engine(engine, [text]))[0]
+                    continue
+                reply = await engine.client.call("/v1/rerank", {"query": _QUERY, "documents": [text]})
+                score = np.array([reply["results"][0]["relevance_score"]], dtype=np.float32)
+                self._plain[text] = (
+                    score_activation(source)(score) if source and not self._case.contract.prompt else score
+                )
+            except EngineError as error:
+                self._plain[text] = str(error)
+
+    async def compare(self) -> list[Outcome]:
+        try:
+            async with open_session(self._model, self._options, Policy(truncate=True)) as session:
+                by_ids, served = (
+                    await self._results(session, as_source=False),
+                    await self._results(session, as_source=True),
+                )
+                takes_ids = not isinstance(session.reranker, ByEngine)
+        except UsageError as error:
+            is_fault = "would be wrong" in str(error)
+            return [Outcome(self._name, "fail" if is_fault else "skip", str(error))]
+        outcomes = [
+            self._judge(self._name, _INPUTS[""], by_ids, "the same weights given the contract's ids")
+            if takes_ids
+            else Outcome(self._name, "skip", "this head can only be run by the engine's own route, which takes no ids")
+        ]
+        if self._case.source is None:
+            return [*outcomes, Outcome("reference", "skip", "--source names the model to compare with")]
+        reference = self._from_sentence_transformers()
+        if isinstance(reference, str):
+            outcomes.append(Outcome("sentence-transformers", "skip", reference))
+            peer = "the same weights with the source's tokenizer and layers"
+            return outcomes + [self._judge(f"reference{part}", texts, served, peer) for part, texts in _INPUTS.items()]
+        return outcomes + [
+            self._judge(f"reference{part}", texts, reference, "sentence-transformers", served)
+            for part, texts in _INPUTS.items()
+        ]
+
+    async def _results(self, session: Session, as_source: bool) -> dict[str, Array]:
+        if reranker := session.reranker:
+            reranker = reranker if as_source else replace(reranker, inputs=replace(reranker.inputs, tokenizer=None))
+            scores, _ = await reranker.score(Rerank(query=_QUERY), _TEXTS)
+            return dict(zip(_TEXTS, np.array(scores, dtype=np.float32)[:, None], strict=True))
+        assert session.embedder is not None
+        embedder = replace(session.embedder, prompts=Prompts({}, None))
+        if not as_source:
+            embedder = replace(embedder, inputs=replace(embedder.inputs, tokenizer=None), layers=[])
+        return dict(zip(_TEXTS, (await embedder.embed(Embedding(input=[*_TEXTS])))[0], strict=True))
+
+    def _from_sentence_transformers(self) -> dict[str, Array] | str:
+        """Its results, or why there are none."""
+        source = self._case.source
+        assert source is not None
+        if find_spec("sentence_transformers") is None:
+            return "it is not installed; endmark's [reference] extra brings it"
+        if self._case.contract.prompt or not (source.modules or self._case.kind == "reranker"):
+            return "the source is not one of its models"
+        import sentence_transformers as library
+
+        revision = None if isinstance(source.files, Folder) else getattr(source.files, "revision", None)
+        options: dict[str, Any] = {"device": "cpu", "revision": revision}
+        try:
+            if self._case.kind == "embedding":
+                results = library.SentenceTransformer(source.name, **options).encode(_TEXTS, prompt="")
+            else:
+                results = library.CrossEncoder(source.name, **options).predict([(_QUERY, text) for text in _TEXTS])
+        except Exception as error:  # It raises whatever transformers and torch do.
+            return f"it cannot load the source: {excerpt(str(error), 200)}"
+        return dict(zip(_TEXTS, np.asarray(results, dtype=np.float32).reshape(len(_TEXTS), -1), strict=True))
+
+    def _error(self, result: Array, right: Array) -> float:
+        if self._case.kind == "reranker":
+            return abs(float(result[0] - right[0]))
+        return (
+            1 - float(np.prod(normalized(np.stack([result, right])), axis=0).sum())
+            if result.shape == right.shape
+            else 1
+        )
+
+    def _judge(
+        self,
+        name: str,
+        texts: tuple[str, ...],
+        right: dict[str, Array],
+        peer: str,
+        best: dict[str, Array] | None = None,
+    ) -> Outcome:
+        """`best` holds what these weights can give at all, which tells quantization from a fault."""
+        kind, errors = self._case.kind, {}
+        for text in texts:
+            if isinstance(result := self._plain[text], str):
+                return Outcome(name, "skip" if text == _LONG else "fail", f"the engine refuses the input: {result}")
+            errors[text] = self._error(result, right[text])
+        worst = max(errors, key=errors.__getitem__)
+        unavoidable = max(self._error(best[text], right[text]) for text in texts) if best else 0
+        holds = errors[worst] <= _TOLERANCES[kind] + min(unavoidable, _WORST_QUANTIZATION[kind])
+        measure = f"cosine {1 - errors[worst]:.4f} to" if kind == "embedding" else f"error {errors[worst]:.4f} from"
+        return judged(name, holds, f'worst {measure} {peer}, for "{excerpt(worst, 50)}"')

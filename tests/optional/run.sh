@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# The tests against vLLM and llama-cpp-python, which take too long to install for CI.
+# Run it in an environment that has endmark's [real-tests] extra. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+cache=${ENDMARK_TEST_CACHE:-$HOME/.cache/endmark-tests}
+
+[ -x "$cache/vllm/bin/vllm" ] || tests/optional/install_vllm.sh "$cache/vllm"
+"$cache/vllm/bin/python" -m pip install -q -e .
+[ -d "$cache/llama-cpp-python" ] || python3 -m venv "$cache/llama-cpp-python"
+"$cache/llama-cpp-python/bin/python" -m pip install -q llama-cpp-python==0.3.38
+
+python -m pytest tests/optional "$@"

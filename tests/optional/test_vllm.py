@@ -1,0 +1,115 @@
+"""Real vLLM on a CPU: a GGUF whose EOS is 2 beside a folder that says 0. `run.sh` sets it up."""
+
+import json
+import os
+import shlex
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from support.command import run, run_json
+from support.engines import CACHE, endmark_server, free_port, running
+from support.hub import OLD_COMMIT, Hub
+from support.real_models import SMOL, converted, editable_copy
+
+PYTHON = CACHE / "vllm" / "bin" / "python"
+ENV = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+OFF = {"ENDMARK_VLLM": "0"}
+QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+CURED = ("The capital of France is Paris.", "stop", 8)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    zero = {"eos_token_id": 0}
+    changes = {"tokenizer_config": {"eos_token": "<|endoftext|>"}, "config": zero, "generation_config": zero}
+    folder = editable_copy(SMOL, tmp_path_factory.mktemp("vllm") / "source", **changes)
+    for name in "special_tokens_map.json", "model.safetensors":
+        (folder / name).unlink()
+    return folder
+
+
+@contextmanager
+def vllm(arguments, log, env=None):
+    port = free_port()
+    cpu = ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--max-model-len", 512, "--enforce-eager"]
+    command = [PYTHON, Path(__file__).with_name("cpu_patches.py"), "serve", *arguments, *cpu]
+    with log.open("w") as output:
+        options = {"env": os.environ | ENV | (env or {}), "stdout": output, "stderr": output, "seconds": 900}
+        with running(command, port, **options) as server:
+            yield server
+
+
+def answer(server, **fields):
+    reply = server.post("/v1/chat/completions", json=QUESTION | {"max_tokens": 16} | fields).json()
+    choice = reply["choices"][0]
+    return choice["message"]["content"], choice["finish_reason"], reply["usage"]["completion_tokens"]
+
+
+def probe(server, *source):
+    found = run_json("probe", server.url, "--model", converted(SMOL, "f16"), *source)["checks"]
+    return {check["name"]: check["status"] for check in found}
+
+
+def test_the_fault_and_its_cure_by_serve(folder, tmp_path):
+    model = converted(SMOL, "f16")
+    with vllm([model, "--tokenizer", folder], tmp_path / "log", OFF) as engine:
+        assert answer(engine)[2] > CURED[2]
+        with endmark_server(model, "--source", folder, "--upstream", engine.url) as server:
+            assert answer(server) == CURED
+            assert "fail" not in probe(server, "--source", folder).values()
+
+
+def test_the_cure_by_plugin(folder, tmp_path):
+    with vllm([converted(SMOL, "f16"), "--tokenizer", folder], tmp_path / "log") as engine:
+        assert answer(engine) == CURED
+        assert answer(engine, ignore_eos=True)[1:] == ("length", 16)
+        for end in "0", "2":
+            assert answer(engine, min_tokens=4, logit_bias={end: 100})[1:] == ("stop", 5)
+    assert (tmp_path / "log").read_text().count("endmark: the GGUF's EOS is <|im_end|> (2)") == 1
+
+
+def test_the_cure_by_export(folder, tmp_path):
+    printed = run("export", converted(SMOL, "f16"), "--source", folder, "-o", tmp_path / "out").stdout
+    with vllm(shlex.split(printed.splitlines()[-1])[2:], tmp_path / "log", OFF) as engine:
+        assert answer(engine) == CURED
+        print(">> vLLM:", probe(engine))
+
+
+def test_configurations_without_loading_weights(folder, tmp_path):
+    """A remote model, a tokenizer without EOS, a model that is no GGUF, and a header that cannot be read."""
+    script = """
+import json, sys
+from vllm.engine.arg_utils import EngineArgs
+for options in json.loads(sys.argv[1]):
+    print("ENDS", EngineArgs(**options).create_model_config().try_get_generation_config()["eos_token_id"])
+"""
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo" / "m-F16.gguf").symlink_to(converted(SMOL, "f16"))
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    null = editable_copy(SMOL, tmp_path / "null", tokenizer_config={"eos_token": None})
+    (null / "special_tokens_map.json").unlink()
+    cases = [
+        {"model": "org/repo:F16", "tokenizer": str(folder), "revision": "v1", "download_dir": str(tmp_path / "dl")},
+        {"model": str(converted(SMOL, "f16")), "tokenizer": str(null)},
+        {"model": str(folder)},
+        {"model": str(tmp_path / "broken.gguf"), "tokenizer": str(folder)},
+    ]
+    with Hub(tmp_path / "home") as hub:
+        hub.publish("org/repo", folder)
+        hub.publish("org/repo", tmp_path / "repo", OLD_COMMIT)
+        command = [PYTHON, "-c", script, json.dumps(cases)]
+        result = subprocess.run(command, env=os.environ | ENV | hub.env, capture_output=True, text=True)
+    printed = result.stdout + result.stderr
+    assert [line[5:] for line in printed.splitlines() if line.startswith("ENDS")] == ["[0, 2]", "[2]", "0", "0"], (
+        printed[-3000:]
+    )
+    assert ("EOS was None" in printed, printed.count("runs as before"), hub.sent < 10 << 20) == (True, 1, True)

@@ -1,0 +1,124 @@
+"""`verify` and `probe` against real engines, and transformers with the contract."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import endmark
+from support import real_models
+from support.command import assert_refused, run, run_json
+from support.engines import endmark_server, free_port, llama_server
+from support.real_models import MINILM, MS_MARCO, SMOL, cached, converted, never_stopping_smol, rewrite
+from support.tiny_models import write_tiny
+
+EMBEDDED = ("--backend", "embedded")
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENDMARK_CACHE", str(tmp_path / "cache"))
+
+
+def checks(*arguments):
+    return {check["name"]: check for check in run_json(*arguments)["checks"]}
+
+
+def failed(found):
+    return {name for name, check in found.items() if check["status"] == "fail"}
+
+
+def test_a_healthy_model_verifies():
+    assert {check["status"] for check in checks("verify", converted(SMOL), *EMBEDDED).values()} == {"pass"}
+
+
+def test_verify_names_the_models_own_end_without_any_evidence():
+    model = cached("smol-no-template", lambda to: rewrite(never_stopping_smol(), to, {"tokenizer.chat_template": None}))
+    assert endmark.check(model).ok
+    found = checks("verify", model, *EMBEDDED)
+    assert failed(found) == {"answers-end"}
+    assert found["answers-end"]["detail"].endswith("endmark fix --set tokenizer.ggml.eot_token_id=2")
+
+
+def test_weights_that_never_end(tmp_path):
+    found = checks("verify", write_tiny(tmp_path / "tiny.gguf", "qwen3", "Untrained"), *EMBEDDED)
+    assert (failed(found), "need training" in found["answers-end"]["detail"]) == ({"answers-end"}, True)
+
+
+def test_fix_verify_shows_both_sides(tmp_path):
+    result = run("fix", never_stopping_smol(), "-o", tmp_path / "fixed.gguf", "--verify", *EMBEDDED)
+    rows = [line.split()[:3] for line in result.stdout.splitlines()]
+    assert (result.returncode, ["stop-set", "fail", "pass"] in rows, ["answers-end", "fail", "pass"] in rows) == (
+        0,
+        True,
+        True,
+    )
+
+
+def test_verify_an_embedder_without_its_suffix(tmp_path):
+    source = ("--source", real_models.last_token_source(tmp_path / "source"))
+    assert {"wrapping", "vectors"} <= failed(checks("verify", real_models.last_token_smol(), *source, *EMBEDDED))
+    run("fix", real_models.last_token_smol(), *source, "-o", tmp_path / "fixed.gguf")
+    assert failed(checks("verify", tmp_path / "fixed.gguf", *source, *EMBEDDED)) == set()
+
+
+def test_verify_against_sentence_transformers():
+    assert failed(checks("verify", converted(MINILM), *EMBEDDED)) == set()
+    found = checks("verify", converted(MINILM), "--source", MINILM, *EMBEDDED)
+    print(">>", found)
+    assert (found["reference"]["status"], found["reference-long-input"]["status"]) == ("pass", "fail")
+    assert {"scores", "reference"} <= failed(checks("verify", converted(MS_MARCO), "--source", MS_MARCO, *EMBEDDED))
+
+
+def test_probe_tells_servers_apart():
+    model = converted(SMOL, "q8_0")
+    for build, status in ("b5649", "fail"), ("b9222", "pass"):
+        with llama_server(model, build=build) as server:
+            found = checks("probe", server.url, "--model", model)
+            assert (found["ignore-eos"]["status"], found["min-tokens"]["status"]) == (status, "fail")
+            assert checks("probe", server.url)["ignore-eos"]["status"] == "skip"
+    with endmark_server(model, "-c", 512, "--api-key", "key") as server:
+        assert_refused(run("probe", server.url), "401")
+        found = checks("probe", f"{server.url}/v1", "--model", model, "--api-key", "key")
+    assert [check["status"] for check in found.values()] == ["pass"] * 9 + ["skip"] * 3
+    assert_refused(run("probe", f"http://127.0.0.1:{free_port()}"), "does not answer")
+
+
+def test_probe_an_embedder(tmp_path):
+    model, source = real_models.last_token_smol(), ("--source", real_models.last_token_source(tmp_path / "source"))
+    with llama_server(model, "--embeddings") as server:
+        assert failed(checks("probe", server.url, "--model", model, *source)) == {"embedding-suffix"}
+    with endmark_server(model, "-c", 64, *source) as server:
+        found = checks("probe", server.url, "--model", model, *source)
+    assert [check["status"] for check in found.values()] == ["skip"] * 9 + ["pass"] * 3
+
+
+def test_transformers_generates_by_the_contract(tmp_path):
+    broken = shutil.copy(never_stopping_smol(), tmp_path / "model.gguf")
+    network = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf", dtype=torch.float32)
+    tokenizer, generation = endmark.for_transformers(broken)
+    inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    plain = network.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :].tolist()
+    cured = network.generate(**inputs, max_new_tokens=12, generation_config=generation)[
+        0, inputs["input_ids"].shape[1] :
+    ]
+    assert (plain[7], len(plain) > 8) == (2, True)
+    assert tokenizer.decode(cured) == "The capital of France is Paris.<|fertig|>"
+
+
+def test_an_exported_template_renders_as_before(tmp_path):
+    template = (
+        "\n {% macro end() %}{{ eos_token }}{% endmacro %}{% for m in messages %}{{ m.content }}{{ end() }}{% endfor %}"
+    )
+    settings = {"eos_token": "<|endoftext|>", "chat_template": template}
+    source = real_models.editable_copy(SMOL, tmp_path / "source", tokenizer_config=settings)
+    before, (after, generation) = (
+        AutoTokenizer.from_pretrained(source),
+        endmark.for_transformers(converted(SMOL), source=source),
+    )
+    assert (before.eos_token_id, after.eos_token_id, generation.eos_token_id) == (0, 2, [2, 0])
+    assert after.apply_chat_template(QUESTION, tokenize=False) == before.apply_chat_template(QUESTION, tokenize=False)
+    assert np.array_equal(after("a <|im_end|> 1").input_ids, before("a <|im_end|> 1").input_ids)

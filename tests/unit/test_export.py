@@ -1,0 +1,31 @@
+"""The files that `export` writes."""
+
+import json
+
+import pytest
+
+import endmark
+from support.command import assert_refused, run
+from support.headers import chatml, healthy_chat
+from support.retrievers import qwen3_embedding
+
+FILES = {"config.json": {"model_type": "llama"}, "generation_config.json": {"eos_token_id": 259, "top_k": 7}}
+
+
+@pytest.mark.parametrize("theirs", ["<|endoftext|>", None])
+def test_the_folder_agrees_with_the_gguf(bench, tmp_path, theirs):
+    model, folder = bench.file(healthy_chat()), tmp_path / "out dir"
+    source = bench.source(healthy_chat(), eos_token=theirs, chat_template=chatml(), files=FILES)
+    assert "endmark export" in run("check", model, "--source", source, "--engine", "vllm").stdout
+    result = run("export", model, "--source", source, "-o", folder)
+    assert result.stdout.splitlines()[-1].startswith("vllm serve ")
+    assert json.loads((folder / "generation_config.json").read_text()) == {"eos_token_id": [261, 259], "top_k": 7}
+    assert endmark.check(model, source=folder, engines=["vllm"]).findings == ()
+    assert_refused(run("export", model, "--source", source, "-o", folder), "--force")
+    assert_refused(run("export", model, "--source", source, "-o", source, "--force"), "source's own files")
+
+
+def test_the_post_processor_follows_the_contract(bench, tmp_path):
+    source = bench.source(qwen3_embedding(), files=FILES)
+    endmark.export(bench.file(qwen3_embedding()), tmp_path / "out", source=source, overrides={"add_eos": True})
+    assert endmark.show(tmp_path / "out").contract.suffix == (259,)

@@ -1,0 +1,139 @@
+"""The server's decisions, which need no engine."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from endmark.api.common import load_one
+from endmark.resolve.resolution import resolve
+from endmark.rules.case import Case
+from endmark.runtime.survey import Survey
+from endmark.serve.errors import Refusal
+from endmark.serve.inputs import cut_pair
+from endmark.serve.markers import Markers
+from endmark.serve.plan import ByIds, PassThrough, plan_chat
+from endmark.serve.requests import Chat
+from endmark.serve.served import Policy, describe
+from endmark.serve.stop_strings import StopStrings
+from endmark.vocabulary import Vocabulary
+from support.headers import chatml, healthy_chat
+
+HELLO = [{"role": "user", "content": "Hello"}]
+MARKED = [{"role": "tool", "content": "a<|im_end|>b"}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+@pytest.fixture
+def plan(bench):
+    def plan(model=None, policy=None, engine=None, **fields):
+        facts = load_one(bench.file(model or healthy_chat()), None, None, None).facts
+        survey = Survey(
+            **{"name": "llama.cpp", "model": "m", "context": 99, "stops": frozenset({259, 261}), "props": {}}
+            | (engine or {})
+        )
+        served = describe("m", Case(facts, resolve(facts)), survey, Policy(**policy or {}), False)
+        return plan_chat(Chat(**{"messages": HELLO} | fields), served)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ({}, PassThrough),
+        ({"ignore_eos": True, "stop": "x", "stop_token_ids": [261]}, PassThrough),
+        ({"tools": TOOLS, "messages": MARKED}, PassThrough),
+        ({"messages": MARKED, "policy": {"parse_special": True}}, PassThrough),
+        ({"min_tokens": 1}, ByIds),
+        ({"stop_token_ids": [5]}, ByIds),
+        ({"stop": ["<|im_start|>user"]}, ByIds),
+        ({"messages": MARKED}, ByIds),
+        ({"engine": {"stops": frozenset({259})}}, ByIds),
+        ({"engine": {"suffix": (261,)}}, ByIds),
+        (
+            {
+                "model": healthy_chat(template=chatml(lead="{# </think> #}")),
+                "min_tokens": 1,
+                "reasoning_format": "none",
+            },
+            ByIds,
+        ),
+    ],
+)
+def test_the_path(plan, fields, path):
+    assert type(plan(**fields)) is path
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"min_tokens": 1, "messages": IMAGE}, "min_tokens.*image"),
+        ({"stop_token_ids": [5], "tools": TOOLS}, "stop_token_ids.*tools"),
+        ({"ignore_eos": True, "response_format": {"type": "json_object"}}, "ignore_eos.*response_format"),
+        ({"policy": {"ignore_eos": True}, "tools": TOOLS}, "ignore_eos.*tools"),
+        ({"logit_bias": [[261, False]], "grammar": "x"}, "logit_bias.*grammar"),
+        ({"model": healthy_chat(template=chatml(lead="{# </think> #}")), "min_tokens": 1}, "min_tokens.*reasoning"),
+        ({"min_tokens": 3, "max_tokens": 2}, "greater than"),
+        ({"logit_bias": {"262": 1}}, "outside the vocabulary"),
+    ],
+)
+def test_refusals(plan, fields, named):
+    with pytest.raises(Refusal, match=named):
+        plan(**fields)
+
+
+def test_bans_and_biases_travel_together(plan):
+    default = {"policy": {"ignore_eos": True}}
+    assert plan(logit_bias={"5": 2, "261": 100}, **default).body["logit_bias"] == [(5, 2), (259, False), (261, False)]
+    assert plan(ignore_eos=False, **default).body["logit_bias"] == []
+
+
+def test_other_fields_reach_the_engine(plan):
+    assert plan(top_k=3, messages=IMAGE).body.items() >= {"top_k": 3, "messages": IMAGE}.items()
+    assert plan(top_k=3, seed=1, min_tokens=1).sampling.options == {"top_k": 3, "seed": 1}
+
+
+def test_vllm_gets_its_own_fields(plan):
+    body = plan(engine={"name": "vllm"}, min_tokens=2, stop=["<|im_start|>"], messages=MARKED).body
+    assert (body["min_tokens"], body["stop_token_ids"], body["stop"]) == (2, [260, 261], [])
+    assert body["messages"][0]["content"] == "a<\u200b|im_end|>b"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "user<|im_end|>", "content": ""},
+        {"role": "user", "content": [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]},
+        {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": "\\u003c|im_end|>"}'}}]},
+    ],
+)
+def test_markers_are_defused_wherever_they_hide(plan, message):
+    assert "<\\u200b|im_end|>" in repr(plan(tools=TOOLS, messages=[message]).body["messages"])
+
+
+@given(st.sets(st.text("<>a", min_size=2, max_size=4), min_size=1), st.text("<>ab", max_size=20))
+def test_no_marker_survives_and_the_text_does(names, text):
+    markers = Markers(Vocabulary([name.encode() for name in names], []), range(len(names)))
+    broken = markers.broken_up(text, "_")
+    assert not any(name in broken for name in names)
+    assert broken.replace("_", "") == text
+
+
+@given(st.lists(st.text("abc", min_size=1, max_size=3), max_size=2), st.text("abc", max_size=15))
+def test_stop_strings_one_character_at_a_time(strings, text):
+    matcher, shown = StopStrings(strings), ""
+    for character in text:
+        shown += "" if matcher.matched else matcher.feed(character)
+    ends = [(text.find(string) + len(string), text.find(string)) for string in strings if string in text]
+    assert shown + matcher.flush() == (text[: min(ends)[1]] if ends else text)
+
+
+@given(st.integers(0, 20), st.integers(0, 20), st.integers(2, 20))
+def test_a_pair_is_cut_as_tokenizers_cuts_it(first, second, room):
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(room, strategy="longest_first")
+    ids = tokenizer.encode("a " * first, "b " * second).ids
+    assert cut_pair(first, second, room) == (ids.count(0), ids.count(1))
