@@ -16,8 +16,10 @@ import json, sys, llama_cpp
 llm = llama_cpp.Llama(sys.argv[1], verbose=False)
 def prompt_of(reply):
     return llm.input_ids[:reply["usage"]["prompt_tokens"]].tolist()
-chat = llm.create_chat_completion([{"role": "user", "content": "What is the capital of France?"}], max_tokens=12, temperature=0, repeat_penalty=1)
-print(json.dumps({"tokens": chat["usage"]["completion_tokens"], "chat": prompt_of(chat), "raw": prompt_of(llm("a", max_tokens=1))}))
+question = [{"role": "user", "content": "What is the capital of France?"}]
+chat = llm.create_chat_completion(question, max_tokens=12, temperature=0, repeat_penalty=1)
+seen = {"tokens": chat["usage"]["completion_tokens"], "chat": prompt_of(chat)}
+print(json.dumps(seen | {"raw": prompt_of(llm("a", max_tokens=1))}))
 """
 CHOSEN = {"engines": ["llama-cpp-python"]}
 

@@ -223,11 +223,9 @@ def test_fix_adds_a_yes_no_head(tmp_path, with_source):
     assert np.abs(right - 0.5).max() > 0.02
 
 
-@pytest.mark.parametrize(
-    ("arch", "widths", "engine"),
-    [("gemma-embedding", [WIDTH, 128, WIDTH], "b9222"), ("qwen3", [WIDTH, 32], "embedded")],
-)
-def test_fix_adds_dense_layers(tmp_path, arch, widths, engine):
+@pytest.mark.parametrize("engine", ["b9222", "embedded"])
+def test_fix_adds_dense_layers(tmp_path, engine):
+    arch, widths = "gemma-embedding", [WIDTH, 128, WIDTH]
     model, fixed = write_tiny(tmp_path / "tiny.gguf", arch, "Tiny", pooling=1), tmp_path / "fixed.gguf"
     source, listing = real_models.editable_copy(SMOL, tmp_path / "source"), [("Transformer", ""), ("Pooling", "1")]
     write_json(source / "1" / "config.json", {"pooling_mode": "mean"})

@@ -28,4 +28,5 @@ def test_the_folder_agrees_with_the_gguf(bench, tmp_path, theirs):
 def test_the_post_processor_follows_the_contract(bench, tmp_path):
     source = bench.source(qwen3_embedding(), files=FILES)
     endmark.export(bench.file(qwen3_embedding()), tmp_path / "out", source=source, overrides={"add_eos": True})
-    assert endmark.show(tmp_path / "out").contract.suffix == (259,)
+    single = json.loads((tmp_path / "out" / "tokenizer.json").read_text())["post_processor"]["single"]
+    assert [item["id"] for entry in single for item in entry.values()] == ["A", "<|endoftext|>"]

@@ -124,8 +124,7 @@ B9222 = replace(
 NEWEST = replace(
     B9222,
     name="newest",
-    number=11549,  # The build in xllamacpp that agrees with that commit.
-    dense_layers={**B9222.dense_layers, "qwen3": 1},
+    number=11549,  # The nearest numbered build that was run.
     tokenizers={**B9222.tokenizers, "hybriddna": _BPE, "whitespace": _BPE, "plamo3": _PLAMO},
     stop_names=B9222.stop_names | _names("<|eot|> [e~[ <|ifm|im_end|>"),
     slot_names=_with_slot_names(

@@ -107,7 +107,7 @@ class Retrieval:
         embedder = replace(session.embedder, prompts=Prompts({}, None))
         if not as_source:
             embedder = replace(embedder, inputs=replace(embedder.inputs, tokenizer=None), layers=[])
-        return dict(zip(_TEXTS, (await embedder.embed(Embedding(input=[*_TEXTS])))[0], strict=True))
+        return dict(zip(_TEXTS, (await embedder.embed(Embedding.model_validate({"input": _TEXTS})))[0], strict=True))
 
     def _from_sentence_transformers(self) -> dict[str, Array] | str:
         """Its results, or why there are none."""

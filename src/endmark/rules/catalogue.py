@@ -151,8 +151,8 @@ RULES = {
     ),
     "dense-dropped": Rule(
         "An embedder lost the dense layers that follow its pooling.",
-        "Its vectors are then in another space. `fix --source S -o OUT` adds them to EmbeddingGemma and, for "
-        "builds from December 2026 on, to Qwen3. For other models `serve --source` applies them.",
+        "Its vectors are then in another space. `fix --source S -o OUT` adds them to EmbeddingGemma. "
+        "For other models `serve --source` applies them.",
     ),
     "tokenizer-differs": Rule(
         "llama.cpp tokenizes some scripts differently from the source.",

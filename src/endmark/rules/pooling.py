@@ -112,7 +112,7 @@ def _dense_edits(case: Case, build: Build) -> tuple[Edit, ...]:
         and all(dense.activation == "Identity" and not dense.has_bias for _, dense in layers)
         and [dense.inputs for _, dense in layers] == widths[:-1]
         and all(0 < dense.outputs < 1 << 31 for _, dense in layers)
-        and (len(layers) == 1 or widths[0] == widths[-1])
+        and widths[0] == widths[-1]
     )
     if not (fits and case.facts.can_add_tensors and matched and matched.named):
         return ()
@@ -121,6 +121,6 @@ def _dense_edits(case: Case, build: Build) -> tuple[Edit, ...]:
         name = f"dense_{number}.weight"
         edits.append(NewTensor(name, None, f"add {name} from {excerpt(folder)}", (dense.inputs, dense.outputs), folder))
         sizes = {f"dense_{number}_feat_in": dense.inputs, f"dense_{number}_feat_out": dense.outputs}
-        for key, size in sizes.items() if len(layers) > 1 else [("embedding_length_out", dense.outputs)]:
+        for key, size in sizes.items():
             edits.append(Edit(f"{architecture}.{key}", uint32(size), f"{architecture}.{key} = {size}"))
     return tuple(edits)
