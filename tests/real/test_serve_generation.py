@@ -78,8 +78,25 @@ def test_stop_token_ids(server, tokenizer):
     assert chat(server, stop_token_ids=tokenizer(" is").input_ids)[:2] == ("The capital of France", "stop")
 
 
+def test_min_tokens_also_holds_off_the_requests_own_ids(server):
+    assert (
+        chat(server, min_tokens=3, ignore_eos=True, stop_token_ids=[2], logit_bias={"2": 100})[2].completion_tokens == 4
+    )
+
+
+def test_usage_counts_every_answer(server):
+    body = {"messages": QUESTION, "max_tokens": 2, "n": 2, "temperature": 0}
+    assert server.post("/v1/chat/completions", json=body).json()["usage"]["completion_tokens"] == 4
+    assert chat(server, max_tokens=0)[:2] == ("", "length")
+
+
+def test_banning_all_that_a_grammar_allows_does_not_abort_the_engine(server):
+    assert chat(server, grammar='root ::= "a"', logit_bias=[["a", False]])[0] == "a"
+
+
 def test_stop_strings(server):
     assert chat(server, stop=["nce is Pa"])[:2] == ("The capital of Fra", "stop")
+    assert chat(server, stop=["Paris.<|fertig|>"])[:2] == ("The capital of France is ", "stop")
     assert chat(server, stop=["<|im_start|>"], logit_bias={"1": 100})[:2] == ("", "stop")
     reply = complete(server, "Hi", n_predict=9, stop="<|im_start|><|im_start|>", logit_bias={"1": 100})
     assert (reply["content"], reply["tokens"], reply["stop_type"]) == ("", [1, 1], "word")

@@ -79,6 +79,9 @@ def test_vectors_equal_the_sources(repo, precision, least):
     right = SentenceTransformer(str(snapshot(repo)), device="cpu").encode(ALL_TEXTS)
     with endmark_server(converted(repo, precision), "--source", repo, "--truncate") as server:
         vectors = embed(server, ALL_TEXTS)
+        ids = server.post("/tokenize", json={"content": TEXTS["Korean"], "add_special": True}).json()["tokens"]
+        assert ids == AutoTokenizer.from_pretrained(snapshot(repo))(TEXTS["Korean"]).input_ids
+        assert server.post("/v1/embeddings", content=rb'{"input": "a\ud800"}').status_code == 400
     print(f">> {repo} {precision}: worst cosine {cosines(vectors, right).min():.5f}")
     assert cosines(vectors, right).min() >= least
     assert np.allclose(np.linalg.norm(vectors, axis=1), np.linalg.norm(right, axis=1), rtol=0.02)

@@ -12,6 +12,7 @@ import endmark
 from endmark.rules.catalogue import RULES
 from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
+from support.hub import LoopbackServer
 from support.retrievers import bert
 
 
@@ -106,3 +107,12 @@ def test_every_rule_is_documented():
     assert {"unreadable", *re.findall(r'"([a-z]+(?:-[a-z]+)+)"', assigned)} == set(RULES)
     page = runpy.run_path(root / "docs/write_rules.py")["page"]()
     assert (root / "docs/rules.md").read_text(encoding="utf-8") == page
+
+
+def test_probe_fails_a_server_that_is_down():
+    with LoopbackServer() as server:
+        listing = (200, {}, b'{"data": [{"id": "m"}]}')
+        server.answer = lambda request: listing if request.command == "GET" else (502, {}, b"")
+        assert run("probe", server.url).returncode == 1
+        server.answer = lambda request: listing if request.command == "GET" else (400, {}, b"")
+        assert_refused(run("probe", server.url), "nothing could be observed")

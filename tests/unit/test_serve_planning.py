@@ -46,6 +46,7 @@ def plan(bench):
         ({"ignore_eos": True, "stop": "x", "stop_token_ids": [261]}, PassThrough),
         ({"tools": TOOLS, "messages": MARKED}, PassThrough),
         ({"messages": MARKED, "policy": {"parse_special": True}}, PassThrough),
+        ({"tools": TOOLS, "stop": ["<|im_end|>\n"]}, PassThrough),
         ({"min_tokens": 1}, ByIds),
         ({"stop_token_ids": [5]}, ByIds),
         ({"stop": ["<|im_start|>user"]}, ByIds),

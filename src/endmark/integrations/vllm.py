@@ -112,7 +112,7 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _Ends | None:
         return None
     _wrap(BaseRenderer, "get_eos_token_id", _primary_eos)
     ours = vocabulary.describe(contract.eos), vocabulary.describe_all(sorted(stop))
-    _log.info("endmark: the GGUF's EOS is %s and it stops on %s; the tokenizer's EOS was %s", *ours, their_eos)
+    _log.warning("endmark: the GGUF's EOS is %s and it stops on %s; the tokenizer's EOS was %s", *ours, their_eos)
     return _Ends(contract.eos, sorted(stop))
 
 

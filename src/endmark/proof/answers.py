@@ -59,7 +59,7 @@ async def _answers_end(case: Case, engine: Engine) -> Outcome:
         )
     ended = [reply for reply in replies if reply["stop_type"] == "eos"]
     markers = [case.vocabulary.text(token) for token in (*case.contract.stop, *case.turns.delimiters)]
-    for text in (reply["content"] for reply in ended):
+    for text in (reply["content"] for reply in (replies if case.kind == "chat" else ended)):
         leaked = [marker for marker in markers if marker in text and not _INSIDE_AN_ANSWER.search(marker)]
         if (leaked and not case.turns.mid_turn.intersection(case.turns.delimiters)) or _NEW_TURN.search(text):
             return Outcome(

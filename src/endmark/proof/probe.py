@@ -27,6 +27,10 @@ async def _probe(client: Client, case: Case | None, name: str | None) -> list[Ou
         except (KeyError, IndexError, TypeError) as error:
             raise UsageError("the server lists no model at /v1/models; --name gives one") from error
         probes: list[Probe] = [GenerationProbe(client, case, name), EmbeddingProbe(client, case, name)]
-        return [outcome for each in probes for outcome in await each.run()]
+        outcomes = [outcome for each in probes for outcome in await each.run()]
+        if all(outcome.status == "skip" for outcome in outcomes):
+            reasons = dict.fromkeys(outcome.detail for outcome in outcomes)
+            raise UsageError(f"nothing could be observed: {'; '.join(reasons)}")
+        return outcomes
     finally:
         await client.close()

@@ -40,15 +40,19 @@ class Probe(ABC):
         try:
             await self.prepare()
         except (Unobservable, EngineError, *_MALFORMED) as error:
-            return [Outcome(name, "skip", _reason(error)) for name in self.checks()]
+            return [_unobserved(name, error) for name in self.checks()]
         outcomes = []
         for name, check in self.checks().items():
             try:
                 outcomes.append(judged(name, *await check()))
             except (Unobservable, EngineError, *_MALFORMED) as error:
-                is_down = isinstance(error, EngineError) and error.status >= 500
-                outcomes.append(Outcome(name, "fail" if is_down else "skip", _reason(error)))
+                outcomes.append(_unobserved(name, error))
         return outcomes
+
+
+def _unobserved(name: str, error: Exception) -> Outcome:
+    is_down = isinstance(error, EngineError) and error.status >= 500
+    return Outcome(name, "fail" if is_down else "skip", _reason(error))
 
 
 def _reason(error: Exception) -> str:

@@ -42,6 +42,7 @@ _INPUTS = {
 _TEXTS = [text for texts in _INPUTS.values() for text in texts]
 # As one less the cosine, and as a difference of scores.
 _TOLERANCES = {"embedding": 0.001, "reranker": 0.05}
+_FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16.
 # Past this the difference is no longer put down to quantization.
 _WORST_QUANTIZATION = {"embedding": 0.1, "reranker": 1.0}
 
@@ -153,8 +154,9 @@ class Retrieval:
             if isinstance(result := self._plain[text], str):
                 return Outcome(name, "skip" if text == _LONG else "fail", f"the engine refuses the input: {result}")
             errors[text] = self._error(result, right[text])
+        is_quantized = any(tensor.type not in _FLOAT_TYPES for tensor in self._case.metadata.tensors.values())
         worst = max(errors, key=errors.__getitem__)
-        unavoidable = max(self._error(best[text], right[text]) for text in texts) if best else 0
+        unavoidable = max(self._error(best[text], right[text]) for text in texts) if best and is_quantized else 0
         holds = errors[worst] <= _TOLERANCES[kind] + min(unavoidable, _WORST_QUANTIZATION[kind])
         measure = f"cosine {1 - errors[worst]:.4f} to" if kind == "embedding" else f"error {errors[worst]:.4f} from"
         return judged(name, holds, f'worst {measure} {peer}, for "{excerpt(worst, 50)}"')

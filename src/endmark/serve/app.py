@@ -85,7 +85,12 @@ def _add_token_routes(app: FastAPI, session: Session) -> None:
     @app.post("/tokenize")
     async def tokenize(request: requests.Tokenize) -> Response:
         text = request.content
-        ids = await encoder.prompt(text) if request.parse_special else (await encoder.literal([text]))[0]
+        if session.inputs.tokenizer:
+            ids = []
+            for part in session.served.markers.split(text) if request.parse_special else [text]:
+                ids += (await session.inputs.encode([part]))[0] if isinstance(part, str) else [part]
+        else:
+            ids = await encoder.prompt(text) if request.parse_special else (await encoder.literal([text]))[0]
         if request.add_special:
             ids = with_prefix(with_prefix(ids, contract.prefix)[::-1], contract.suffix[::-1])[::-1]
         if not request.with_pieces:
@@ -114,7 +119,7 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
             "contract": contract_document(served.contract),
             "engine": served.engine.name,
             "ignore_eos_bans": sorted(served.bans),
-            "max_input_tokens": session.max_input_tokens,
+            "max_input_tokens": session.inputs.limit,
         }
         return respond(served.engine.props | own)
 

@@ -98,7 +98,8 @@ class Answer:
         own = served.vocabulary.text(token) if token in served.vocabulary else ""
         if token in self._sampling.stop_ids:
             self._last.end = "eos"
-            return Step("", [token], [], self._count)
+            # A stop string may end with this token.
+            return Step(self._matcher.feed(own, visible=False), [token], [], self._count)
         if token in served.passable:
             text = text or own
         elif own in served.markers.ids and (served.prints_special or not text.endswith(own)):

@@ -70,6 +70,9 @@ class Generator:
         for ids in prompts:
             if not 0 < len(ids) < context:
                 raise Refusal(f"the prompt has {len(ids)} tokens, and must have 1 to {context - 1}", "prompt")
+        for token in set(request.stop_token_ids or ()) - self._served.bans:
+            if "\ufffd" in await self._engine.client.detokenize([token]):
+                raise Refusal(f"stop_token_ids has {token}, a part of a character, which the engine does not report")
         steps = self._steps(sampling, prompts, request.n or 1, echoes)
         if not request.stream:
             return await reply.whole(steps)
@@ -91,8 +94,8 @@ class Generator:
         if body.get("stream"):
             return self._relayed(path, body)
         # A busy llama-server notices a hang-up only when it next writes, so a whole reply is streamed too.
-        # Its streams leave out the logprobs of tokens that end inside a character.
-        if not self._served.is_vllm and not body.get("logprobs"):
+        # It refuses to stream logprobs with tools.
+        if not self._served.is_vllm and not (body.get("logprobs") and body.get("tools")):
             return await whole_reply(
                 self._relayed(path, body | {"stream": True, "stream_options": {"include_usage": True}})
             )
@@ -101,10 +104,15 @@ class Generator:
 
     async def _relayed(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         is_finished: dict[int, bool] = {}
+        generated = 0
         async with self._engine.slot, aclosing(self._engine.client.events(path, body)) as events:
             async for event in events:
                 for choice in event.get("choices") or ():
                     is_finished[choice["index"]] = is_finished.get(choice["index"]) or bool(choice.get("finish_reason"))
+                if (usage := event.get("usage")) and not self._served.is_vllm:
+                    # llama-server counts each of several answers by itself.
+                    usage["completion_tokens"] = generated = generated + usage["completion_tokens"]
+                    usage["total_tokens"] = usage["prompt_tokens"] + generated
                 yield self._tidied(event)
         if not is_finished or not all(is_finished.values()):
             raise EngineError(502, "the engine ended its stream before the answer")

@@ -1,6 +1,7 @@
 """Turns an embedder's or reranker's text into ids that fit."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from endmark.serve.requests import MAX_BATCH
 from endmark.serve.served import Served
 from endmark.weights.tokenizer import SourceTokenizer
 
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_FOR_A_THREAD = 1 << 16
 
 
@@ -25,6 +27,8 @@ class Inputs:
         """Without prefix or suffix."""
         if self.tokenizer is None:
             return await self.encoder.untrusted(texts)
+        if any(_LONE_SURROGATE.search(text) for text in texts):
+            raise Refusal("the text is not valid Unicode")
         if sum(map(len, texts)) < _CHARACTERS_FOR_A_THREAD:
             return self.tokenizer.encode(texts)
         return await asyncio.to_thread(self.tokenizer.encode, texts)

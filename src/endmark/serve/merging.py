@@ -16,6 +16,8 @@ async def whole_reply(chunks: AsyncGenerator[Json, None]) -> Json:
                 start = {"index": part["index"], "message": {"role": "assistant", "content": ""}}
                 choice = choices.setdefault(part["index"], start)
                 choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+                if entries := (part.get("logprobs") or {}).get("content"):
+                    choice.setdefault("logprobs", {"content": []})["content"] += entries
                 _add(choice["message"], part.get("delta") or {})
     return reply | {"object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
 

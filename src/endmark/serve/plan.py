@@ -19,6 +19,7 @@ _TEMPLATE_FIELDS = (
 # Fields that change the shape of the engine's reply, or that no llama-server route honours.
 _NOT_BY_IDS = ("response_fields", "return_progress", "suffix", "n_cmpl", "prompt")
 _VLLM_BAN = -100
+_STRONGEST_BIAS = -1000.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,7 @@ def plan_chat(request: Chat, served: Served) -> PassThrough | ByIds:
     needs_ids, needs_route = _why_by_ids(request, served), _why_pass_through(request, served)
     if needs_ids and needs_route:
         raise Refusal(f"{needs_ids} cannot be combined with {needs_route}, as llama-server's chat route takes no ids")
-    if needs_route or not (needs_ids or escaped != prompt or served.engine.drops_bos):
+    if needs_route or not (needs_ids or escaped != prompt or served.engine.drops_bos or request.limit == 0):
         return PassThrough(_llama_body(request, served) | escaped | logprobs)
     template_body = {name: value for name, value in fields.items() if name in ("messages", *_TEMPLATE_FIELDS)}
     probabilities = {"n_probs": max(1, request.top_logprobs or 0)} if request.logprobs else {}
@@ -104,12 +105,14 @@ def _why_by_ids(request: Chat, served: Served) -> str | None:
     ends_anyway = (
         served.prints_special or _ignores_eos(request, served) or _grammar_field(request) not in (None, "tools")
     )
+    # Clients often name the model's own end, which needs no help.
+    ends = tuple(map(served.vocabulary.text, served.engine.stops & served.bans))
+    stop_strings = [text for text in request.stop_strings if not text.startswith(ends)]
     lacking = served.vocabulary.describe_all(served.lacking)
     reasons = {
-        "min_tokens": request.min_tokens and not _ignores_eos(request, served),
+        "min_tokens": request.min_tokens and (request.stop_token_ids or not _ignores_eos(request, served)),
         "stop_token_ids": set(request.stop_token_ids or ()) - served.engine.stops,
-        "a special token in stop": not served.prints_special
-        and any(map(served.markers.occur_in, request.stop_strings)),
+        "a special token in stop": not served.prints_special and any(map(served.markers.occur_in, stop_strings)),
         f"this model's stop on {lacking}, which the engine lacks until `endmark fix` repairs the file,": (
             served.lacking and not ends_anyway
         ),
@@ -161,6 +164,9 @@ def _biases(request: Generation, served: Served) -> tuple[Biases, frozenset[int]
     reason = next((name for name, applies in held_off.items() if applies), None)
     if reason and not served.is_vllm and (grammar := _grammar_field(request)):
         raise Refusal(f"{reason} cannot be combined with {grammar}, whose grammar must be able to end", grammar)
+    if _grammar_field(request) and not served.is_vllm:
+        # An outright ban of all that a grammar allows aborts some builds.
+        biases = [(key, _STRONGEST_BIAS if bias is False else max(bias, _STRONGEST_BIAS)) for key, bias in biases]
     return biases, served.bans - set(request.stop_token_ids or ()) if ignores else frozenset()
 
 

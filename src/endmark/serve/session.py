@@ -31,7 +31,7 @@ class Session:
     engine: Engine
     served: Served
     encoder: Encoder
-    max_input_tokens: int
+    inputs: Inputs
     generator: Generator | None = None
     embedder: Embedder | None = None
     reranker: Reranker | None = None
@@ -66,7 +66,7 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
         if not case.generates:
             limit = min(limit, launching.trained_context(case), options.context or limit)
         inputs = Inputs(served, encoder, tokenizer, limit)
-        session = Session(case.kind, engine, served, encoder, limit)
+        session = Session(case.kind, engine, served, encoder, inputs)
         if setup:
             session.reranker = setup.build(engine, inputs)
         elif after_pooling:
