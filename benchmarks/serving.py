@@ -12,7 +12,7 @@ from support.real_models import MINILM, SMOL, converted
 from support.texts import PASSAGES
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me a story."}], "temperature": 0, "stream": True}
-TOKENS = 48
+TOKENS = 24
 
 
 def streamed(server, tokens, **fields):
@@ -26,7 +26,10 @@ def streamed(server, tokens, **fields):
 
 def in_turns(rounds, *measures):
     """The median of each measure's ratio to the first in the same round, and of its difference from it."""
-    results = [[measure() for measure in measures] for _ in range(rounds)]
+    results = []
+    for first in range(rounds):
+        order = [(first + step) % len(measures) for step in range(len(measures))]
+        results.append({number: measures[number]() for number in order})
     return [
         (statistics.median(r[n] / r[0] for r in results), statistics.median(r[n] - r[0] for r in results))
         for n in range(1, len(measures))
@@ -36,8 +39,8 @@ def in_turns(rounds, *measures):
 def generating(engine, server):
     # An id that the model will not choose puts the request on the path by ids.
     ways = (engine, {}), (server, {}), (server, {"stop_token_ids": [16]})
-    speeds = in_turns(7, *(lambda s=s, f=f: streamed(s, TOKENS, **f)[1] for s, f in ways))
-    delays = in_turns(25, *(lambda s=s, f=f: streamed(s, 2, **f)[0] for s, f in ways))
+    speeds = in_turns(21, *(lambda s=s, f=f: streamed(s, TOKENS, **f)[1] for s, f in ways))
+    delays = in_turns(21, *(lambda s=s, f=f: streamed(s, 2, **f)[0] for s, f in ways))
     for path, (ratio, _), (_, delay) in zip(("pass through", "by ids"), speeds, delays, strict=True):
         row(f"Streamed tokens per second, {path}", f"{ratio:.2f}", "0.97")
         row(f"Added time to the first token, {path}", f"{delay * 1000:.1f} ms", "10 ms")

@@ -14,10 +14,11 @@ _SECONDS_PER_REQUEST = 120
 
 
 def probe(url: str, case: Case | None, api_key: str | None, name: str | None) -> list[Outcome]:
-    return asyncio.run(_probe(Client(url, api_key, timeout=_SECONDS_PER_REQUEST), case, name))
+    return asyncio.run(_probe(url, case, api_key, name))
 
 
-async def _probe(client: Client, case: Case | None, name: str | None) -> list[Outcome]:
+async def _probe(url: str, case: Case | None, api_key: str | None, name: str | None) -> list[Outcome]:
+    client = Client(url, api_key, timeout=_SECONDS_PER_REQUEST)
     try:
         try:
             listed = await client.call("/v1/models")

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, TypeAlias
 
-import httpx
+import aiohttp
 
-from endmark.errors import EndmarkError
+from endmark.errors import EndmarkError, UsageError
 
 Json: TypeAlias = dict[str, Any]
 
@@ -43,51 +43,57 @@ def _parsed(text: bytes | str) -> Any:
 
 class Client:
     def __init__(self, url: str, key: str | None, connections: int | None = None, timeout: float | None = None) -> None:
+        if url and not re.fullmatch(r"https?://[^\s@/]+(/\S*)?", url):
+            raise UsageError("a server's address must be http://HOST:PORT or https://HOST, without a password")
+        if key and not (key.isascii() and key.isprintable()):
+            raise UsageError("an API key must be printable ASCII")
         self.url = url.rstrip("/").removesuffix("/v1")
         self.flavour: Literal["llama.cpp", "vllm"] = "llama.cpp"
-        self._http = httpx.AsyncClient(
-            headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})},
-            timeout=httpx.Timeout(timeout, connect=10),
-            # An idle connection holds one of llama-server's few threads, and it drops one after five seconds.
-            limits=httpx.Limits(max_connections=connections, max_keepalive_connections=connections, keepalive_expiry=2),
-            trust_env=False,
-        )
+        self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+        # aiohttp, because httpx adds two milliseconds to each call. An idle connection holds one of llama-server's
+        # few threads, and it drops one after five seconds.
+        connector = aiohttp.TCPConnector(limit=connections or 0, keepalive_timeout=2)
+        self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout, sock_connect=10))
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._http.close()
+
+    async def _send(self, path: str, content: bytes | None) -> aiohttp.ClientResponse:
+        method = "GET" if content is None else "POST"
+        return await self._http.request(
+            method, self.url + path, data=content, headers=self._headers, allow_redirects=False
+        )
 
     @asynccontextmanager
-    async def _exchange(self, path: str, body: Json | None) -> AsyncIterator[httpx.Response]:
+    async def _exchange(self, path: str, body: Json | None) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             content = None if body is None else json.dumps(body, allow_nan=False).encode()
         except ValueError as error:
             raise EngineError(400, "the request holds a number that is not finite") from error
         try:
-            request = self._http.build_request("GET" if body is None else "POST", self.url + path, content=content)
             try:
-                response = await self._http.send(request, stream=True)
-            except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
-                response = await self._http.send(request, stream=True)  # The engine had closed a kept connection.
-            try:
-                if response.status_code != 200:
-                    text = await response.aread()
-                    raise _refusal(response.status_code, _parsed(text) if text.startswith(b"{") else text[:200])
+                response = await self._send(path, content)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+                response = await self._send(path, content)  # The engine had closed a kept connection.
+            # Leaving before the end of the body closes the connection.
+            async with response:
+                if response.status != 200:
+                    text = await response.read()
+                    raise _refusal(response.status, _parsed(text) if text.startswith(b"{") else text[:200])
                 yield response
-            finally:
-                await response.aclose()
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (aiohttp.ClientError, OSError) as error:
             raise EngineError(502, f"the engine does not answer: {str(error) or type(error).__name__}") from error
 
     async def call(self, path: str, body: Json | None = None) -> Any:
         async with self._exchange(path, body) as response:
-            return _parsed(await response.aread() or b"null")
+            return _parsed(await response.read() or b"null")
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         """The events of a stream. Closing the generator hangs up, which cancels the generation."""
         async with self._exchange(path, body) as response:
             pending = b""
             # Split as bytes: as text, a line separator inside a token would end the line.
-            async for chunk in response.aiter_bytes():
+            async for chunk in response.content.iter_any():
                 *lines, pending = (pending + chunk).split(b"\n")
                 for line in lines:
                     field, _, data = line.strip().partition(b": ")

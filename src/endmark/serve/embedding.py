@@ -36,7 +36,8 @@ class Embedder:
     async def reply(self, request: Embedding, native: bool) -> Any:
         vectors, tokens = await self.embed(request)
         as_text = request.encoding_format == "base64"
-        rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() if as_text else row.tolist() for row in vectors]
+        floats = np.ascontiguousarray(vectors, "<f4")
+        rows = [base64.b64encode(row.tobytes()).decode() if as_text else row for row in floats]
         if native:
             return [{"index": index, "embedding": [row]} for index, row in enumerate(rows)]
         return {

@@ -1,10 +1,10 @@
 """Documents and event streams as HTTP responses."""
 
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -15,11 +15,11 @@ from endmark.serve.errors import error_document
 def respond(result: Any, closing: bytes = b"data: [DONE]\n\n") -> Response:
     if isinstance(result, AsyncGenerator):
         return _EventStream(result, closing)
-    return Response(json.dumps(result, separators=(",", ":")), media_type="application/json")
+    return Response(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY), media_type="application/json")
 
 
 def _event(document: Json) -> bytes:
-    return b"data: %s\n\n" % json.dumps(document, separators=(",", ":")).encode()
+    return b"data: %s\n\n" % orjson.dumps(document)
 
 
 class _EventStream(Response):

@@ -22,6 +22,7 @@ from endmark.serve.generating import Generator
 from endmark.serve.inputs import Inputs
 from endmark.serve.reranking import Reranker
 from endmark.serve.served import Policy, Served, describe
+from endmark.text import printable
 from endmark.weights.tokenizer import source_tokenizer
 
 
@@ -60,7 +61,7 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
 
     async with connect(case, backend, options, launch, case.generates) as engine:
         name = PurePath(model.name).name if model.location.path and not model.location.ollama else model.name
-        served = describe(name, case, engine.survey, policy, bool(launch and launch.special))
+        served = describe(printable(name), case, engine.survey, policy, bool(launch and launch.special))
         encoder = Encoder(engine.client, served)
         limit = engine.survey.context - (launching.is_causal(case) and not served.is_vllm)
         if not case.generates:
