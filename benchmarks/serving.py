@@ -19,7 +19,8 @@ def streamed(server, tokens, **fields):
     """Seconds to the first token, and tokens per second after it."""
     start = time.perf_counter()
     body = CHAT | {"max_tokens": tokens} | fields
-    with server.stream("POST", "/v1/chat/completions", json=body) as reply:
+    # llama-server drops the connection after a stream, without saying so.
+    with server.stream("POST", "/v1/chat/completions", json=body, headers={"Connection": "close"}) as reply:
         times = [time.perf_counter() for line in reply.iter_lines() if '"content":"' in line]
     return times[0] - start, (len(times) - 1) / (times[-1] - times[0] or 1)
 
@@ -39,7 +40,7 @@ def in_turns(rounds, *measures):
 def generating(engine, server):
     # An id that the model will not choose puts the request on the path by ids.
     ways = (engine, {}), (server, {}), (server, {"stop_token_ids": [16]})
-    speeds = in_turns(21, *(lambda s=s, f=f: streamed(s, TOKENS, **f)[1] for s, f in ways))
+    speeds = in_turns(45, *(lambda s=s, f=f: streamed(s, TOKENS, **f)[1] for s, f in ways))
     delays = in_turns(21, *(lambda s=s, f=f: streamed(s, 2, **f)[0] for s, f in ways))
     for path, (ratio, _), (_, delay) in zip(("pass through", "by ids"), speeds, delays, strict=True):
         row(f"Streamed tokens per second, {path}", f"{ratio:.2f}", "0.97")
