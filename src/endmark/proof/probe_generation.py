@@ -25,6 +25,8 @@ class Reply(NamedTuple):
 
 
 class GenerationProbe(Probe):
+    _question = QUESTIONS[0]
+    _answers: dict[str, Reply]
     _natural: Reply
     _bias: Callable[[int], Any] | None = None
 
@@ -44,7 +46,10 @@ class GenerationProbe(Probe):
     async def prepare(self) -> None:
         if self._case and not self._case.generates:
             raise Unobservable(f"the model is of the kind {self._case.kind}")
-        self._natural = await self._chat(_ANSWER_TOKENS)
+        self._answers = {question: await self._chat(_ANSWER_TOKENS, question) for question in QUESTIONS}
+        # The other checks build on an answer that ends by itself, if there is one.
+        self._question = max(QUESTIONS, key=lambda question: self._answers[question].stopped)
+        self._natural = self._answers[self._question]
         if self._case is None:
             return
         # Servers take logit_bias as an object, as a list of pairs, or not at all.
@@ -66,8 +71,8 @@ class GenerationProbe(Probe):
             text, choice["finish_reason"] == "stop", int(usage["completion_tokens"]), int(usage["prompt_tokens"])
         )
 
-    async def _chat(self, limit: int, content: str = QUESTIONS[0], **fields: Any) -> Reply:
-        messages = [{"role": "user", "content": content}]
+    async def _chat(self, limit: int, content: str | None = None, **fields: Any) -> Reply:
+        messages = [{"role": "user", "content": content or self._question}]
         return await self._call("/v1/chat/completions", {"messages": messages, "max_tokens": limit, **fields})
 
     async def _forced(self, token: int, limit: int, **fields: Any) -> Reply:
@@ -89,7 +94,7 @@ class GenerationProbe(Probe):
         raise Unobservable("the model has no control token besides its ends")
 
     async def _answers_stop(self) -> Verdict:
-        replies = [self._natural, *[await self._chat(_ANSWER_TOKENS, question) for question in QUESTIONS[1:]]]
+        replies = list(self._answers.values())
         ends = [self._case.vocabulary.text(token) for token in self._case.contract.stop] if self._case else []
         for reply in replies:
             if any(end in reply.text for end in ends) or re.search(r"<\|\w+\|>", reply.text):
@@ -148,7 +153,7 @@ class GenerationProbe(Probe):
 
     async def _user_text(self) -> Verdict:
         token = self._inner_marker()
-        marked = await self._chat(1, QUESTIONS[0] + self.case.vocabulary.text(token) * _FEW)
+        marked = await self._chat(1, self._question + self.case.vocabulary.text(token) * _FEW)
         extra = marked.prompt_count - self._natural.prompt_count
         if extra < _FEW:
             raise Unobservable("usage does not count the whole prompt")
