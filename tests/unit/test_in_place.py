@@ -231,7 +231,10 @@ def fill_the_disk():
 @pytest.mark.parametrize("action", ["fix", "undo"])
 def test_a_fault_at_every_write_step(model, either_way, action, fault, recovery):
     actions = {"fix": lambda: endmark.fix(model, in_place=True), "undo": lambda: endmark.undo(model)}
-    endmark.check(model)
+    actions["fix"]()
+    assert_repaired(model)
+    whole_files = original(model).read_bytes(), model.read_bytes()
+    actions["undo"]()
     interruptions = 0
     for step in count():
         if action == "undo":
@@ -241,10 +244,10 @@ def test_a_fault_at_every_write_step(model, either_way, action, fault, recovery)
         interrupted = "repair-interrupted" in found(endmark.check(model), "error")
         interruptions += interrupted
         if not interrupted:
-            assert read_tensors(model) == read_tensors(original(model))
+            assert model.read_bytes() in whole_files
         if recovery == "fix":
             actions["fix"]()
-            assert_repaired(model)
+            assert model.read_bytes() == whole_files[1]
         if model.with_name("model.gguf.endmark-undo").exists():
             actions["undo"]()
         model.with_name("model.gguf.endmark-partial").unlink(missing_ok=True)
