@@ -99,14 +99,17 @@ def test_sigterm_drains():
         assert server.process.wait(30) == 0
 
 
-def test_64_clients_get_their_own_replies():
-    with smol() as server, ThreadPoolExecutor(64) as pool:
+@pytest.mark.parametrize("engine", ["embedded", "b9222"])
+def test_64_clients_get_their_own_replies(engine):
+    with smol(engine=engine) as server, ThreadPoolExecutor(64) as pool:
 
-        def ask(number):
-            body = {"prompt": "Hi", "n_predict": 2, "logit_bias": [[1000 + number, 100]], "return_tokens": True}
-            return server.post("/completion", json=body).json()["tokens"]
+        def ask(token):
+            body = {"prompt": "Hi", "n_predict": 2, "logit_bias": [[token, 100]], "return_tokens": True}
+            reply = server.post("/completion", json=body).json()
+            return reply.get("tokens", reply)
 
-        assert list(pool.map(ask, range(64))) == [[1000 + number] * 2 for number in range(64)]
+        tokens = range(1000, 1128)
+        assert list(pool.map(ask, tokens)) == [[token] * 2 for token in tokens]
 
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])

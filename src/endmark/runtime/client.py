@@ -52,31 +52,34 @@ class Client:
         self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
         # aiohttp, because httpx adds two milliseconds to each call. An idle connection holds one of llama-server's
         # few threads, and it drops one after five seconds.
-        connector = aiohttp.TCPConnector(limit=connections or 0, keepalive_timeout=2)
-        self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout, sock_connect=10))
+        pool = aiohttp.TCPConnector(limit=connections or 0, keepalive_timeout=2)
+        limits = aiohttp.ClientTimeout(timeout, sock_connect=10)
+        self._pooled = aiohttp.ClientSession(connector=pool, timeout=limits)
+        self._fresh = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True), timeout=limits)
 
     async def close(self) -> None:
-        await self._http.close()
+        await self._pooled.close()
+        await self._fresh.close()
 
-    async def _send(self, path: str, content: bytes | None) -> aiohttp.ClientResponse:
-        method = "GET" if content is None else "POST"
-        return await self._http.request(
-            method, self.url + path, data=content, headers=self._headers, allow_redirects=False
-        )
+    async def _send(self, path: str, content: bytes | None, streams: bool) -> aiohttp.ClientResponse:
+        # llama-server closes the connection after a stream, though its headers offer to keep it.
+        headers = self._headers | ({"Connection": "close"} if streams else {})
+        method, url = "GET" if content is None else "POST", self.url + path
+        try:
+            return await self._pooled.request(method, url, data=content, headers=headers, allow_redirects=False)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+            # The engine had closed a kept connection, and may have closed the pool's others too.
+            return await self._fresh.request(method, url, data=content, headers=headers, allow_redirects=False)
 
     @asynccontextmanager
-    async def _exchange(self, path: str, body: Json | None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _exchange(self, path: str, body: Json | None, streams: bool) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             content = None if body is None else json.dumps(body, allow_nan=False).encode()
         except ValueError as error:
             raise EngineError(400, "the request holds a number that is not finite") from error
         try:
-            try:
-                response = await self._send(path, content)
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
-                response = await self._send(path, content)  # The engine had closed a kept connection.
             # Leaving before the end of the body closes the connection.
-            async with response:
+            async with await self._send(path, content, streams) as response:
                 if response.status != 200:
                     text = await response.read()
                     raise _refusal(response.status, _parsed(text) if text.startswith(b"{") else text[:200])
@@ -85,12 +88,12 @@ class Client:
             raise EngineError(502, f"the engine does not answer: {str(error) or type(error).__name__}") from error
 
     async def call(self, path: str, body: Json | None = None) -> Any:
-        async with self._exchange(path, body) as response:
+        async with self._exchange(path, body, streams=False) as response:
             return _parsed(await response.read() or b"null")
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         """The events of a stream. Closing the generator hangs up, which cancels the generation."""
-        async with self._exchange(path, body) as response:
+        async with self._exchange(path, body, streams=True) as response:
             pending = b""
             # Split as bytes: as text, a line separator inside a token would end the line.
             async for chunk in response.content.iter_any():
