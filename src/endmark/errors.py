@@ -38,12 +38,29 @@ class InPlaceRefused(EndmarkError):
     """Changing this file where it lies would do harm. A copy can be repaired."""
 
 
+class OllamaBlob(InPlaceRefused):
+    def __init__(self, name: object) -> None:
+        super().__init__(f"{name} is an Ollama blob, which is named by its hash and shared between models")
+
+
 class SourceError(EndmarkError):
     """A source model cannot be found, fetched or read, or belongs to another model."""
 
 
 class UsageError(EndmarkError):
     """An argument is wrong, such as an unknown engine or an id outside the vocabulary."""
+
+
+class SourceInPlaceOfGguf(UsageError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is a source model and not a GGUF; convert it first, and name it with --source")
+
+
+class WrongResults(UsageError):
+    """A model would run, and give other vectors or scores than it should."""
+
+    def __init__(self, results: str, cause: str) -> None:
+        super().__init__(f"{results} would be wrong: {cause}")
 
 
 class WriteError(EndmarkError):

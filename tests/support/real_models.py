@@ -16,6 +16,7 @@ from support.engines import CACHE
 from support.headers import finish
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -99,6 +100,11 @@ def converted(repo, precision="f32"):
         convert(source, target, "--outtype", precision, *["--vocab-only"] * (repo in VOCABULARY_ONLY))
 
     return cached(f"{name}-{precision}", build)
+
+
+def projector(repo):
+    name = f"{repo.partition('/')[2]}-mmproj"
+    return cached(name, lambda target: convert(snapshot(repo), target, "--mmproj", "--outtype", "q8_0"))
 
 
 def rewrite(source, target, change=None, add=None):

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from endmark.api.common import load_one
-from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 from endmark.runtime.survey import Survey
 from endmark.serve.errors import Refusal
@@ -33,7 +32,7 @@ def plan(bench):
             **{"name": "llama.cpp", "model": "m", "context": 99, "stops": frozenset({259, 261}), "props": {}}
             | (engine or {})
         )
-        served = describe("m", Case(facts, resolve(facts)), survey, Policy(**policy or {}), False)
+        served = describe("m", Case(facts), survey, Policy(**policy or {}), False)
         return plan_chat(Chat(**{"messages": HELLO} | fields), served)
 
     return plan

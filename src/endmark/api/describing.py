@@ -8,7 +8,6 @@ from endmark.contract import Contract, Evidence, Kind
 from endmark.engines.profiles import ENGINES, OLDER_BUILDS
 from endmark.gguf import keys
 from endmark.resolve.overrides import Overrides
-from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 
 
@@ -39,7 +38,7 @@ def show(
 ) -> Description:
     """Resolve a model's contract, and set every engine's reading beside it."""
     loaded = load_one(model, source, overrides, revision)
-    case = Case(loaded.facts, resolve(loaded.facts))
+    case = Case(loaded.facts)
     views = [case.view(name) for name in (ENGINES[0], *OLDER_BUILDS, *ENGINES[1:])]
     contracts = [case.contract, *(view.contract for view in views)]
     ids = {

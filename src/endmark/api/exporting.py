@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from endmark.api.common import Name, load_one
-from endmark.errors import UsageError, WriteError, reason
+from endmark.errors import SourceInPlaceOfGguf, UsageError, WriteError, reason
 from endmark.loading.models import Model, local_path
 from endmark.locate.hub_models import SmallFiles
 from endmark.resolve.overrides import Overrides
-from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 from endmark.source.files import Folder
 from endmark.source.matching import MatchedSource
@@ -71,8 +70,8 @@ def _files(model: Model) -> dict[str, bytes]:
     from endmark.integrations.transformers import save_source
 
     if model.location is None:
-        raise UsageError(f"{model.name} is a source model and not a GGUF; name it with --source")
-    case, matched = Case(model.facts, resolve(model.facts)), model.facts.source
+        raise SourceInPlaceOfGguf(model.name)
+    case, matched = Case(model.facts), model.facts.source
     if matched and isinstance(matched.source.files, SmallFiles):
         matched = MatchedSource(read_source(matched.source.files.repository), case.vocabulary, named=False)
     if matched and (matched.named or (matched.source.tokens.complete and matched.source.model_type)):

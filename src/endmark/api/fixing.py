@@ -9,7 +9,7 @@ from pathlib import Path
 from endmark.api.checking import Report, report_of
 from endmark.api.common import Name, checked_engines, engines_for, make_loader
 from endmark.engines.profiles import LLAMA_CPP
-from endmark.errors import InPlaceRefused, UsageError
+from endmark.errors import InPlaceRefused, OllamaBlob, SourceInPlaceOfGguf, UsageError
 from endmark.gguf.metadata import NewTensor
 from endmark.loading.models import Loader
 from endmark.locate.location import LocalPart, Location
@@ -80,8 +80,9 @@ def fix_found(
         notes = ["An interrupted repair was finished first."] if file.finish_interrupted(progress) else []
         loaded = loader.load(location)
         assert loaded.header is not None
-        plan = plan_repair(replace(loaded.facts, can_add_tensors=False), engines)
-        if any(isinstance(edit, NewTensor) for edit in plan_repair(loaded.facts, engines).edits):
+        plan = plan_repair(loaded.facts, engines)
+        if any(isinstance(edit, NewTensor) for edit in plan.edits):
+            plan = plan_repair(replace(loaded.facts, can_add_tensors=False), engines)
             notes.append("The rest needs new tensors, which only a repair with -o can add.")
         if plan.edits and file.repair(loaded.header, plan.edits, progress) == "copied":
             notes.append("The file system could not make room in it, so it was copied and renamed into place.")
@@ -102,13 +103,13 @@ def undo_found(location: Location, progress: Progress | None) -> None:
 
 def gguf_location(found: Found) -> Location:
     if not isinstance(found, Location):
-        raise UsageError(f"{found.name} is a source model and not a GGUF, so convert it first")
+        raise SourceInPlaceOfGguf(found.name)
     return found
 
 
 def _own_file(location: Location) -> Path:
     if location.ollama:
-        raise InPlaceRefused(f"{location.name} is an Ollama blob, which is named by its hash and shared between models")
+        raise OllamaBlob(location.name)
     if not isinstance(location.parts[0], LocalPart):
         raise InPlaceRefused(f"{location.name} is not a file on this machine")
     return location.parts[0].path

@@ -7,7 +7,6 @@ from endmark.api.common import load_one
 from endmark.cli import options
 from endmark.cli.verify import report
 from endmark.errors import UsageError
-from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 
 
@@ -28,4 +27,4 @@ def run(arguments: Namespace) -> int:
     facts = load_one(arguments.model, **options.evidence(arguments)).facts if arguments.model else None
     api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
     name = arguments.name or (arguments.model[7:] if (arguments.model or "").startswith("ollama:") else None)
-    return report(probe(arguments.url, Case(facts, resolve(facts)) if facts else None, api_key, name), arguments)
+    return report(probe(arguments.url, Case(facts) if facts else None, api_key, name), arguments)

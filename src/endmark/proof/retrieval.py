@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from endmark.errors import UsageError
+from endmark.errors import UsageError, WrongResults
 from endmark.loading.models import Model
 from endmark.proof.outcome import Outcome, judged
 from endmark.rules.case import Case
@@ -80,8 +80,7 @@ class Retrieval:
                 )
                 takes_ids = not isinstance(session.reranker, ByEngine)
         except UsageError as error:
-            is_fault = "would be wrong" in str(error)
-            return [Outcome(self._name, "fail" if is_fault else "skip", str(error))]
+            return [Outcome(self._name, "fail" if isinstance(error, WrongResults) else "skip", str(error))]
         outcomes = [
             self._judge(self._name, _INPUTS[""], by_ids, "the same weights given the contract's ids")
             if takes_ids

@@ -7,7 +7,6 @@ from endmark.loading.models import Model, local_path
 from endmark.proof.answers import check_generation
 from endmark.proof.outcome import Outcome, judged
 from endmark.proof.retrieval import Retrieval
-from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 from endmark.runtime.client import EngineError
 from endmark.runtime.engine import Engine, connect
@@ -22,7 +21,7 @@ def verify(model: Model, options: EngineOptions) -> list[Outcome]:
 
 
 async def _verify(model: Model, options: EngineOptions) -> list[Outcome]:
-    case, backend = Case(model.facts, resolve(model.facts)), options.chosen_backend()
+    case, backend = Case(model.facts), options.chosen_backend()
     launch = None
     if backend != "upstream":
         options = options.with_context(min(_CONTEXT, trained_context(case)))

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from endmark.errors import InPlaceRefused
+from endmark.errors import InPlaceRefused, OllamaBlob
 from endmark.locate.location import beside, real
 
 
@@ -23,7 +23,7 @@ def refuse_unsafe(given: Path) -> None:
     if in_hub_cache:
         raise InPlaceRefused(f"{given} is a blob in the hub's cache, which names it by its hash")
     if re.fullmatch(r"sha256[-:][0-9a-f]{64}", path.name):
-        raise InPlaceRefused(f"{given} is an Ollama blob, which is named by its hash and shared between models")
+        raise OllamaBlob(given)
     if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
         raise InPlaceRefused(f"{given} is read-only")
     if status.st_nlink > 1:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from endmark.contract import GENERATORS, Contract, Kind
 from endmark.engines.profiles import OLLAMA, View, view, with_stop_strings
 from endmark.findings import Severity
 from endmark.gguf.metadata import Edit, Metadata
 from endmark.resolve.facts import Facts
-from endmark.resolve.resolution import Resolution
+from endmark.resolve.resolution import Resolution, resolve
 from endmark.resolve.turns import Turns
 from endmark.source.reader import Source
 from endmark.vocabulary import Vocabulary
@@ -36,7 +37,10 @@ class Fault:
 @dataclass(frozen=True)
 class Case:
     facts: Facts
-    resolution: Resolution
+
+    @cached_property
+    def resolution(self) -> Resolution:
+        return resolve(self.facts)
 
     @property
     def metadata(self) -> Metadata:

@@ -7,7 +7,6 @@ from endmark.engines.profiles import ENGINES, LLAMA_CPP, TRANSFORMERS, VLLM
 from endmark.findings import Finding, Severity, Skipped
 from endmark.gguf.metadata import Edit
 from endmark.resolve.facts import Facts
-from endmark.resolve.resolution import resolve
 from endmark.rules import early_stops, fidelity, loading, markers, pooling, prefix, rerank, sources, stops, suffix
 from endmark.rules.case import Case, Fault
 from endmark.text import listed
@@ -37,7 +36,7 @@ class Diagnosis:
 
 
 def diagnose(facts: Facts, chosen: Sequence[str]) -> Diagnosis:
-    case = Case(facts, resolve(facts))
+    case = Case(facts)
     groups: dict[object, tuple[Fault, list[str]]] = {}
     skipped: dict[Skipped, None] = {}
     for engine, result in _results(case, chosen):

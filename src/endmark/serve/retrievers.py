@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from endmark.errors import UsageError
+from endmark.errors import UsageError, WrongResults
 from endmark.gguf import keys
 from endmark.gguf.metadata import Edit
 from endmark.loading.models import Model
@@ -50,7 +50,7 @@ def embedder_layers(case: Case) -> tuple[list[layers.Layer], bool]:
     if source and source.modules:
         return layers.after_pooling(source, skip_dense=has_dense)
     if family and family.has_dense and not has_dense:
-        raise UsageError("vectors would be wrong: this file lacks the model's dense layers, which --source supplies")
+        raise WrongResults("vectors", "this file lacks the model's dense layers, which --source supplies")
     return [], True
 
 
@@ -128,4 +128,4 @@ def _refuse_wrong_scores(case: Case, profile: str, overrides: tuple[Edit, ...], 
         cure = "the cure needs --source and a copy of the model, which an upstream cannot load, so leave out --upstream"
     else:
         cure = "--source with the original model, safetensors included, supplies what is missing"
-    raise UsageError(f"scores would be wrong: {'; '.join(fault.evidence for fault in faults)}; {cure}")
+    raise WrongResults("scores", f"{'; '.join(fault.evidence for fault in faults)}; {cure}")

@@ -8,9 +8,8 @@ from pathlib import PurePath
 
 from endmark.contract import Kind
 from endmark.engines.profiles import engine_for_build
-from endmark.errors import UsageError
+from endmark.errors import SourceInPlaceOfGguf
 from endmark.loading.models import Model, local_path
-from endmark.resolve.resolution import resolve
 from endmark.rules.case import Case
 from endmark.runtime.engine import Engine, connect
 from endmark.runtime.process import installed_build
@@ -41,9 +40,9 @@ class Session:
 
 @asynccontextmanager
 async def open_session(model: Model, options: EngineOptions, policy: Policy) -> AsyncIterator[Session]:
-    case, backend = Case(model.facts, resolve(model.facts)), options.chosen_backend()
+    case, backend = Case(model.facts), options.chosen_backend()
     if model.location is None:
-        raise UsageError(f"{model.name} is a source model and not a GGUF, so convert it first")
+        raise SourceInPlaceOfGguf(model.name)
     path = None if backend == "upstream" else local_path(model)
     can_override = backend == "llama-server"
     profile = engine_for_build(installed_build() if can_override else None)
