@@ -143,6 +143,25 @@ def test_scores_equal_the_sources(tmp_path, precision, engine, most):
     assert len(list((tmp_path / "cache").iterdir())) == 1
 
 
+def test_a_cross_encoder_assembled_from_modules(tmp_path):
+    torch.manual_seed(0)
+    norm = modules.LayerNorm(64)
+    torch.nn.init.normal_(norm.norm.weight, std=4)
+    score = modules.Dense(64, 1, activation_function=torch.nn.Identity(), module_output_name="scores")
+    parts = [
+        modules.Transformer(str(snapshot(MINILM))),
+        modules.Pooling(384, "mean"),
+        modules.Dense(384, 64),
+        norm,
+        score,
+    ]
+    reference = CrossEncoder(modules=parts, activation_fn=torch.nn.Identity(), device="cpu")
+    reference.save(str(tmp_path / "source"))
+    right = reference.predict([(QUERIES[0], text) for text in PASSAGES])
+    with endmark_server(converted(MINILM, "f16"), "--source", tmp_path / "source", "--truncate") as server:
+        assert np.abs(rerank(server, QUERIES[0], PASSAGES) - right).max() < 0.05 < np.ptp(right) / 10
+
+
 def test_a_pair_reranker_that_would_be_wrong_is_refused():
     serve = ("serve", converted(MS_MARCO), "--port", free_port())
     assert_refused(run(*serve, "--backend", "embedded"), "scores would be wrong")

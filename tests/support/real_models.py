@@ -122,18 +122,22 @@ def rewrite(source, target, change=None, add=None):
     return target
 
 
-def never_stopping_smol():
-    """SmolLM2 with its end of turn renamed to a word that no engine knows, and the wrong EOS."""
+def never_stopping(source, target, end):
+    """A copy with its end of turn renamed to a word that no engine knows, and the wrong EOS."""
 
     def rename(text):
-        return text.replace("<|im_end|>", "<|fertig|>")
+        return text.replace(end, "<|fertig|>")
 
     change = {
         "tokenizer.ggml.tokens": lambda tokens: list(map(rename, tokens)),
         "tokenizer.chat_template": rename,
         "tokenizer.ggml.eos_token_id": lambda _: 0,
     }
-    return cached("smol-never-stops", lambda target: rewrite(converted(SMOL), target, change))
+    return rewrite(source, target, change)
+
+
+def never_stopping_smol():
+    return cached("smol-never-stops", lambda target: never_stopping(converted(SMOL), target, "<|im_end|>"))
 
 
 def last_token_smol():

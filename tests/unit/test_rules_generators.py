@@ -219,6 +219,17 @@ class TestPrefix:
         assert bench.findings(model, source=source) == {"prefix-unwanted": "warning"}
         assert bench.repair(model, source=source) == {}
 
+    def test_unwanted_is_a_doubt_for_llama_3_with_its_first_tokenizer(self, bench):
+        model = Model("<b>", "<e>", bos="<b>", eos="<e>", pre="llama-bpe", add_bos=True)
+        source = bench.source(model, eos_token="<e>")
+        assert bench.findings(model, source=source) == {"prefix-unwanted": "warning"}
+        assert (bench.repair(model, source=source), bench.contract(model, source=source).prefix) == ({}, (259,))
+
+    def test_missing_is_a_doubt_where_transformers_4_added_it(self, bench):
+        model = Model("<b>", "<e>", bos="<b>", eos="<e>", add_bos=False)
+        source = bench.source(model, eos_token="<e>", add_bos_token=True, tokenizer_class="LlamaTokenizerFast")
+        assert bench.findings(model, source=source) == {"prefix-missing": "warning"}
+
     def test_several_tokens_that_the_template_writes_itself(self, bench):
         model = Model(*OPENER_TOKENS, eos="<|user|>", eom="<|observation|>", template=OPENERS)
         source = bench.source(model, single="[gMASK] <sop> $A", eos_token="<|user|>", files=generation(264))
@@ -286,3 +297,12 @@ HEALTHY = {
 def test_looks_like_a_fault_but_is_none(bench, name):
     assert bench.errors(HEALTHY[name]) == set()
     assert bench.repair(HEALTHY[name]) == {}
+
+
+def test_an_opener_of_every_role_that_the_source_does_not_stop_on_is_a_doubt(bench):
+    template = "{% for m in messages %}<role>{{ m.role }}: {{ m.content }}{% endfor %}"
+    model = Model("<|endoftext|>", "<role>", eos="<|endoftext|>", template=template)
+    source = bench.source(model, eos_token="<|endoftext|>", files=generation(259))
+    assert bench.findings(model, source=source) == {"stop-missing": "warning"}
+    assert bench.repair(model, source=source) == {}
+    assert bench.repair(model, source=bench.source(model, files=generation([259, 260]))) == {"eot_token_id": 260}

@@ -5,6 +5,7 @@ import pytest
 import endmark
 from support.headers import Model, healthy_chat
 from support.retrievers import HEAD, QWEN_TOKENS, bert, qwen3_embedding, qwen3_reranker, xlm_r
+from support.sources import write_source
 
 
 class TestSuffix:
@@ -35,13 +36,48 @@ class TestSuffix:
 
     def test_unwanted(self, bench):
         model = qwen3_embedding(name="other", add_eos=True)
-        assert bench.repair(model, source=bench.source(model)) == {"add_eos_token": False}
+        assert bench.repair(model, source=bench.source(model, pooling="lasttoken")) == {"add_eos_token": False}
 
-    def test_unwanted_is_a_doubt_where_transformers_4_added_it(self, bench):
-        model = Model(tokenizer="llama", pooling=3, add_eos=True)
-        source = bench.source(model, single="<s> $A", add_eos_token=True, tokenizer_class="LlamaTokenizer")
-        assert bench.findings(model, source=source) == {"suffix-unwanted": "warning"}
-        assert bench.repair(model, source=source) == {}
+    @pytest.mark.parametrize(
+        ("name", "parts"),
+        [
+            pytest.param(
+                "other",
+                {"add_eos_token": True, "add_bos_token": False, "tokenizer_class": "LlamaTokenizer"},
+                id="e5-mistral",
+            ),
+            pytest.param(
+                "other",
+                {"add_eos_token": True, "tokenizer_class": "Qwen2Tokenizer", "auto_map": {"AutoTokenizer": ["a.B"]}},
+                id="gte-Qwen2",
+            ),
+            pytest.param("Qwen3 Embedding", {}, id="a known family with an early tokenizer"),
+        ],
+    )
+    def test_a_source_that_appends_nothing_against_other_evidence_is_a_doubt(self, bench, name, parts):
+        for adds, rule, suffix in (True, "suffix-unwanted", (259,)), (False, "suffix-missing", ()):
+            model = qwen3_embedding(name=name, add_eos=adds)
+            source = bench.source(model, pooling="lasttoken", **parts)
+            assert bench.findings(model, source=source) == {rule: "warning"}
+            assert bench.contract(model, source=source).suffix == suffix
+            assert bench.repair(model, source=source) == {}
+            assert bench.findings(model, source=source, overrides={"add_eos_token": adds}) == {}
+
+    def test_a_plain_language_model_as_the_source_takes_no_suffix_away(self, bench):
+        model = qwen3_embedding(name="other", add_eos=True)
+        assert bench.repair(model, source=bench.source(model)) == {}
+
+    def test_files_beside_the_model_take_no_suffix_away(self, bench):
+        write_source(bench.folder, qwen3_embedding(), pooling="lasttoken")
+        assert bench.repair(qwen3_embedding(name="other", add_eos=True)) == {}
+        assert bench.findings(qwen3_embedding(add_eos=True)) == {}
+        assert bench.repair(qwen3_embedding()) == {"add_eos_token": True}
+
+    def test_an_embedders_files_beside_an_apparent_chat_model_hold_the_repair_back(self, bench):
+        model = healthy_chat(add_eos=True)
+        assert bench.repair(model) == {"add_eos_token": False}
+        write_source(bench.folder, model, single="$A <|im_end|>", pooling="lasttoken")
+        assert bench.repair(model) == {}
 
     def test_a_reranker_named_after_its_embedder_is_left_alone(self, bench):
         assert bench.repair(qwen3_reranker(name="Qwen3 Embedding 0.6B ranker")) == {}
@@ -144,6 +180,22 @@ class TestReranker:
     def test_an_unknown_one_without_any_layout_is_a_doubt(self, bench):
         model = Model(*QWEN_TOKENS, eos="<|im_end|>", pooling=4, tensors=["cls.output.weight"])
         assert bench.findings(model) == {"rerank-prompt-missing": "warning"}
+
+    @pytest.mark.parametrize("pooling", [4, None])
+    def test_its_parent_embedder_as_the_source_leaves_it_a_reranker(self, bench, pooling):
+        model = xlm_r(tensors=HEAD, add_bos=True, add_eos=True, add_sep=True, **({"pooling": 4} if pooling else {}))
+        source = bench.source(model, single="<s> $A </s>", pair="<s> $A </s> </s> $B </s>", pooling="cls")
+        assert bench.findings(model, source=source)["source-disagrees"] == "warning"
+        assert bench.repair(model, source=source) == ({} if pooling else {"bert.pooling_type": 4})
+
+    def test_a_cross_encoder_that_pools_is_no_embedder(self, bench):
+        model = xlm_r(pooling=2, tensors=["token_embd.weight"], add_bos=True, add_eos=True, add_sep=True)
+        files = {"config_sentence_transformers.json": {"model_type": "CrossEncoder"}}
+        source = bench.source(
+            model, single="<s> $A </s>", pair="<s> $A </s> </s> $B </s>", pooling="cls", dense=1, files=files
+        )
+        assert "rerank-head-missing" in bench.errors(model, source=source)
+        assert bench.repair(model, source=source) == {}
 
     def test_what_bert_loses(self, bench):
         flags = {"pooling": 4, "add_eos": True, "add_sep": False}

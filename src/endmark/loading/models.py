@@ -102,7 +102,8 @@ class Loader:
             return replace(facts, ignored_source=f"their hidden_size is not the GGUF's {width}")
         if source.declared and source.declared[0] != kind:
             cause = f"they describe a model of the kind {source.declared[0]}, and the GGUF is of the kind {kind}"
-            return replace(facts, ignored_source=f"{cause}; name them with --source if they are its own")
+            ignored = f"{cause}; name them with --source if they are its own"
+            return replace(facts, ignored_source=ignored, lies_beside_a_retriever=True)
         if not (source.tokens.texts or source.tokens.named or source.end_ids or source.modules):
             return facts  # Some other program's config.json.
         return replace(facts, source=MatchedSource(source, metadata.vocabulary, named=False))

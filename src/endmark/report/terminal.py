@@ -37,7 +37,8 @@ def description_lines(description: Description) -> Iterator[str]:
         yield f"  {field:<8} {value}"
         yield from (style(f"{'':13}{printable(str(item))}", "dim") for item in description.evidence[field])
     if description.source_hint:
-        yield f"  hint     the file's base model is {excerpt(description.source_hint)}; --source takes its origin"
+        base = excerpt(description.source_hint)
+        yield f"  hint     the file's base model is {base}; --source wants the model itself, not its parent"
     yield ""
     rows = [("engine", *fields)]
     for name, applied in description.engines.items():

@@ -8,7 +8,7 @@ from endmark.contract import Evidence
 from endmark.engines import llama_cpp
 from endmark.engines.builds import NEWEST
 from endmark.gguf.metadata import Edit, Metadata
-from endmark.resolve.families import Family, find_family
+from endmark.resolve.families import Family, find_family, is_named_like_a_retriever
 from endmark.source.matching import MatchedSource
 from endmark.template.probes import Rendering
 
@@ -33,6 +33,7 @@ class Facts:
     """The user's word, which outranks all else."""
     ignored_source: str | None = None
     """Why the files beside the GGUF were not used."""
+    lies_beside_a_retriever: bool = False
     packaging: Packaging | None = None
     can_add_tensors: bool = True
     """False for a split model and for a repair in place."""
@@ -52,6 +53,10 @@ class Facts:
     def loaded(self) -> llama_cpp.Loaded | None:
         """The stated keys with the newest llama.cpp's defaults filled in."""
         return llama_cpp.load(self.stated, NEWEST)
+
+    @property
+    def may_be_a_retriever(self) -> bool:
+        return self.lies_beside_a_retriever or is_named_like_a_retriever(self.metadata)
 
     def with_edits(self, edits: Iterable[Edit]) -> "Facts":
         return replace(self, metadata=self.metadata.edited(edits))

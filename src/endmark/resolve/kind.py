@@ -5,6 +5,7 @@ from endmark.gguf import keys
 from endmark.gguf.metadata import Metadata
 from endmark.resolve.facts import Facts
 from endmark.resolve.families import ENCODER_ARCHITECTURES
+from endmark.source.reader import is_classifier
 from endmark.text import excerpt
 
 
@@ -12,11 +13,19 @@ def has_classifier_head(metadata: Metadata) -> bool:
     return "cls.output.weight" in metadata.tensors or "cls.weight" in metadata.tensors
 
 
+def source_lacks_the_head(facts: Facts) -> bool:
+    """Whether the source is an embedder, and so at most the parent of this file, which scores with a head."""
+    source, metadata = facts.source and facts.source.source, facts.metadata
+    if not source or not source.declared or source.declared[0] != "embedding" or is_classifier(source.architectures):
+        return False
+    return "cls.output.weight" in metadata.tensors and metadata.pooling in (None, "rank")
+
+
 def resolve_kind(facts: Facts) -> tuple[Kind, Evidence]:
     metadata, matched = facts.stated, facts.source
     pooling_key, pooling = metadata.pooling_key, metadata.pooling
     if not (pooling and facts.is_overridden(pooling_key)):
-        if matched and matched.named and matched.source.declared:
+        if matched and matched.named and matched.source.declared and not source_lacks_the_head(facts):
             return matched.source.declared
         if facts.family and facts.family.kind:
             return facts.family.kind, facts.family_evidence("is recognised by its name")

@@ -42,6 +42,8 @@ class Turns:
     delimiters: tuple[int, ...] = ()
     opening: tuple[int, ...] = ()
     """The tokens with which every prompt starts."""
+    answer_opening: tuple[int, ...] = ()
+    """The tokens between a question and its answer."""
     uses_bos: bool = False
     uses_eos: bool = False
     """Whether the output depends on the `eos_token` variable."""
@@ -110,6 +112,7 @@ class _Analysis:
             mid_turn=self._mid_turn - closers,
             delimiters=tuple(sorted(closers | self._role_delimiters())),
             opening=tuple(_tokens(takewhile(lambda piece: piece.token is not None, self._opening))),
+            answer_opening=tuple(_tokens(self._before_answer)),
             uses_bos=any(BOS in output for output in self._outputs.values()),
             uses_eos=any(EOS in output for output in self._outputs.values()),
             ending_text="" if answer else ending,

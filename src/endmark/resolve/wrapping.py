@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from endmark.contract import Contract, Evidence, Kind, Pair
+from endmark.engines.builds import NEWEST
 from endmark.engines.llama_cpp import applied_contract
 from endmark.gguf import keys
 from endmark.resolve.facts import Facts
@@ -21,6 +22,8 @@ class Wrapped:
     evidence: list[Evidence] = field(default_factory=list)
     known: bool = True
     """False where the value only repeats the file's own keys, and so cannot convict them."""
+    doubt: str | None = None
+    """Why a source that adds nothing here was not believed."""
 
 
 def describe_pair(pair: Pair | None, vocabulary: Vocabulary) -> str:
@@ -42,28 +45,56 @@ def resolve_end(facts: Facts, kind: Kind, end: End) -> Wrapped:
         return Wrapped(tokens, by_keys.evidence)
     if facts.is_overridden(slot) and (known or by_keys).tokens and (token := metadata.token(slot)) is not None:
         return Wrapped((token,), [facts.key_evidence(slot, f"is {metadata.vocabulary.describe(token)}")])
-    if known:
-        return known
     # A default id that lands on a comma is no part of what the model needs.
     special = tuple(token for token in tokens if not metadata.vocabulary.is_plain_text(token))
-    return Wrapped(special, by_keys.evidence, known=False)
+    if known is None:
+        return Wrapped(special, by_keys.evidence, known=False)
+    if not known.tokens and (why := _against_silence(facts, kind, end, special)):
+        return Wrapped(special, by_keys.evidence, known=False, doubt=f"{known.evidence[0]}, but {why}")
+    return known
+
+
+def _against_silence(facts: Facts, kind: Kind, end: End, by_keys: tuple[int, ...]) -> str | None:
+    """What says that the model needs a token which its source does not add. Taking one away wrongly ruins it."""
+    if facts.source is None or facts.predicted or _ends_a_chat_prompt(facts, kind, end):
+        return None
+    source, role = facts.source.source, "bos" if end == "prefix" else "eos"
+    if source.adds_by_class(role):
+        return f"its tokenizer class adds the {role.upper()}, by its own code or in transformers 4"
+    if facts.family and getattr(facts.family, end):
+        return f"{facts.family.name} models need a token there"
+    if not by_keys:
+        return None
+    if not facts.source.named:
+        return "that file only lies beside the GGUF"
+    if end == "prefix" and NEWEST.flags_by_pre.get(facts.metadata.text(keys.PRE_TOKENIZER)) == keys.ADD_BOS:
+        return "other models with this vocabulary need the BOS"
+    if end == "suffix" and kind == "embedding" and facts.stated.pooling == "last" and not source.pooling:
+        return "the users of such a source may append the EOS themselves"
+    return None
+
+
+def _ends_a_chat_prompt(facts: Facts, kind: Kind, end: End) -> bool:
+    return end == "suffix" and kind == "chat" and facts.metadata.architecture not in ENCODER_DECODER_ARCHITECTURES
 
 
 def _known_end(facts: Facts, kind: Kind, end: End) -> Wrapped | None:
     vocabulary, family = facts.metadata.vocabulary, facts.family
-    if end == "suffix" and kind == "chat" and facts.metadata.architecture not in ENCODER_DECODER_ARCHITECTURES:
+    if _ends_a_chat_prompt(facts, kind, end):
         return Wrapped((), [Evidence("chat template", "a chat prompt", "ends where the answer starts")])
     verb = "prepends" if end == "prefix" else "appends"
     # Gemma 4's tokenizer leaves BOS to the chat template, but the model needs it on every input.
     source_is_silent = end == "prefix" and family is not None and family.name == "Gemma 4"
+    texts = getattr(family, end, None)
     if facts.source and not source_is_silent:
         wrapping = facts.source.source.wrapping
         stated: Sequence[SourceToken] | None = getattr(wrapping, end)
         tokens = [token for item in stated or () if (token := facts.source.token(item)) is not None]
-        if stated is not None and len(tokens) == len(stated):
+        # Files that merely lie beside a model of a known family are often its parent's.
+        is_heard = bool(stated) or facts.source.named or not texts
+        if stated is not None and len(tokens) == len(stated) and is_heard:
             said = f"{verb} {vocabulary.describe_all(tokens)}"
             return Wrapped(tuple(tokens), [Evidence(wrapping.file, wrapping.key, said)])
-    texts = getattr(family, end, None)
     if texts is not None and len(tokens := vocabulary.find_all(texts)) == len(texts):
         return Wrapped(tuple(tokens), [facts.family_evidence(f"{verb} {vocabulary.describe_all(tokens)}")])
     return None

@@ -82,8 +82,8 @@ RULES = {
     ),
     "prefix-unwanted": Rule(
         "Inputs get a first token that the source does not add.",
-        "The repair clears `add_bos_token`. It is a doubt where the source's tokenizer class added the token in "
-        "transformers 4, whatever the post-processor said, as with DeepSeek's models.",
+        "The repair clears `add_bos_token`. It is a doubt where other evidence contradicts the source, as the "
+        "tokenizer class does for DeepSeek's models and the vocabulary for Llama 3.",
     ),
     "prefix-wrong": Rule(
         "Inputs start with another token than the model's.",
@@ -106,7 +106,8 @@ RULES = {
     "suffix-unwanted": Rule(
         "A token is appended to inputs that need none.",
         "A chat prompt that ends with EOS looks finished. The repair clears `add_eos_token`, except where the "
-        "model may be an embedder. llama-cpp-python appends any separator to completions, so for it that key goes.",
+        "model may be an embedder, or other evidence contradicts the source. llama-cpp-python appends any separator "
+        "to completions, so for it that key goes.",
     ),
     "pair-layout": Rule(
         "A reranker's query and document are joined wrongly.",
@@ -170,7 +171,8 @@ RULES = {
     "source-disagrees": Rule(
         "A source's own files disagree.",
         "A flag contradicts the post-processor, the tokenizer's EOS is not among the generation config's, or a "
-        "named token or id is no special token of the vocabulary. This is a warning.",
+        "named token or id is no special token of the vocabulary. Or the source is an embedder, and the GGUF has a "
+        "reranker's head. This is a warning.",
     ),
     "conversion-loses": Rule(
         "Only the post-processor says that a source appends a token.",

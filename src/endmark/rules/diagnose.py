@@ -93,6 +93,6 @@ def _finding(fault: Fault, engines: list[str], chosen: Sequence[str]) -> Finding
         engines=tuple(engines or chosen),
         summary=f"{fault.summary} in {listed(engines)}" if engines else fault.summary,
         evidence=fault.evidence,
-        cure=f"endmark fix --engine {engines[0]} sets {cure}" if fault.edits and not is_chosen else cure,
+        cure=f"endmark fix --engine {engines[0]} repairs it: {cure}" if fault.edits and not is_chosen else cure,
         fixable=is_chosen and bool(fault.edits),
     )

@@ -23,6 +23,8 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         return
     if view.contract.prefix != case.contract.prefix:
         yield from _difference(case, view)
+    elif loaded and (doubt := case.resolution.prefix.doubt):
+        yield from _doubted(case, view, doubt)
     if loaded and case.kind == "chat" and case.facts.rendering and not case.facts.rendering.failure:
         yield from _in_chat(case, view)
 
@@ -51,6 +53,26 @@ def _text_as_bos(case: Case, view: View, loaded: Loaded) -> Fault | None:
     )
 
 
+def _doubted(case: Case, view: View, doubt: str) -> Iterator[Fault]:
+    actual = view.contract.prefix
+    if actual and actual != case.turns.opening[:1]:
+        yield Fault(
+            rule="prefix-unwanted",
+            summary="inputs may start with a token that the model never saw",
+            evidence=f"{view.name} prepends {case.vocabulary.describe_all(actual)}; {doubt}",
+            cure="if the model was trained without it: endmark fix --set add_bos_token=false",
+            severity="warning",
+        )
+    elif not actual and case.kind != "chat":
+        yield Fault(
+            rule="prefix-missing",
+            summary="inputs may lack their first token",
+            evidence=f"{view.name} prepends nothing; {doubt}",
+            cure="if the model was trained with it: endmark fix --set add_bos_token=true",
+            severity="warning",
+        )
+
+
 def _difference(case: Case, view: View) -> Iterator[Fault]:
     wanted, actual, describe = case.contract.prefix, view.contract.prefix, case.vocabulary.describe_all
     if not wanted and actual == case.turns.opening[:1]:
@@ -58,15 +80,6 @@ def _difference(case: Case, view: View) -> Iterator[Fault]:
     if not view.loaded and not case.resolution.prefix.known and not wanted:
         return
     evidence = f"{case.because('prefix')}, but {view.name} prepends {describe(actual)}"
-    if not wanted and case.source and case.source.once_added("bos") and not case.facts.is_overridden(keys.ADD_BOS):
-        yield Fault(
-            rule="prefix-unwanted",
-            summary="inputs may start with a token that the model never saw",
-            evidence=f"{evidence}, as the source's tokenizer class did in transformers 4",
-            cure="if the model was trained without it: endmark fix --set add_bos_token=false",
-            severity="warning",
-        )
-        return
     rule, summary = (
         ("prefix-unwanted", "inputs will start with a token that the model never saw")
         if not wanted

@@ -30,7 +30,7 @@ def check(case: Case, view: View) -> Iterator[Fault | Skipped]:
             summary="scores will be meaningless",
             evidence="the file has no cls.output.weight, the tensor that turns a pair into a score",
             edits=_head_edits(case),
-            cure=cures.SERVE if case.contract.prompt else f"keys cannot restore tensors; {cures.CONVERT_AGAIN}",
+            cure=_head_cure(case),
         )
     elif not case.metadata.tensors and not case.facts.predicted:
         yield Skipped("rerank-head-missing", "the file has no tensors")
@@ -38,6 +38,14 @@ def check(case: Case, view: View) -> Iterator[Fault | Skipped]:
     yield from _pair(case, view, view.loaded)
     yield from _pooling(case, view, headless)
     yield from _bert_losses(case)
+
+
+def _head_cure(case: Case) -> str:
+    if case.contract.prompt:
+        return cures.SERVE
+    if case.source and any(module.dense for module in case.source.modules):
+        return cures.SERVE_WITH_SOURCE
+    return f"keys cannot restore tensors; {cures.CONVERT_AGAIN}"
 
 
 def _head_edits(case: Case) -> tuple[Edit, ...]:
@@ -134,7 +142,7 @@ def _pooling(case: Case, view: View, headless: bool) -> Iterator[Fault]:
         evidence=f"a reranker needs rank pooling, but {key} {f'is {actual}' if actual else 'names no pooling'}",
         # Rank pooling without a head gives junk that looks like scores.
         edits=() if headless and not _head_edits(case) else (set_pooling(case.metadata, "rank"),),
-        cure=f"the head must come first; {cures.CONVERT_AGAIN}",
+        cure=f"the head must come first; {_head_cure(case)}",
         severity="warning" if usual else "error",
     )
 

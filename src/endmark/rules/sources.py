@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from endmark.resolve.kind import source_lacks_the_head
 from endmark.rules.case import Case, Fault
 from endmark.source.matching import MatchedSource
 from endmark.text import excerpt
@@ -18,6 +19,14 @@ def check(case: Case) -> Iterator[Fault]:
     matched = case.facts.source
     if matched is None:
         return
+    if case.kind == "reranker" and source_lacks_the_head(case.facts):
+        yield Fault(
+            rule="source-disagrees",
+            summary="the source may be the model's parent, and was not allowed to change its kind",
+            evidence="the source is an embedder, but the GGUF has a reranker's head, cls.output.weight",
+            cure="name the reranker's own source; if this is an embedder: endmark fix --set pooling=MODE",
+            severity="warning",
+        )
     for evidence in _disagreements(case, matched) if case.facts.predicted else _absent_tokens(matched):
         yield Fault(
             rule="source-disagrees",

@@ -25,7 +25,16 @@ def check(case: Case, view: View) -> Iterator[Fault]:
     if view.loaded:
         yield from _eos_absent(case, view, view.loaded)
         yield from _eos_suspect(case)
-    if missing:
+    if _may_end_on_its_eos(case, missing):
+        yield Fault(
+            rule="stop-missing",
+            summary="answers may not stop",
+            evidence=f"the chat template closes no answer, and {view.name} runs past the next turn's opener, "
+            f"{case.vocabulary.describe(missing[0])}, which the source's eos_token_id leaves out too",
+            cure=f"`endmark verify` settles it; if they run on: endmark fix --set eot={missing[0]}",
+            severity="warning",
+        )
+    elif missing:
         yield _stop_missing(case, view, missing)
 
 
@@ -41,6 +50,15 @@ def _missing(case: Case, view: View) -> list[int]:
     }
     missing = [token for token in case.contract.stop if token not in stops and token not in covered]
     return sorted(missing, key=lambda token: token != _answer_end(case))
+
+
+def _may_end_on_its_eos(case: Case, missing: list[int]) -> bool:
+    """Whether all that is missing is an opener which every role shares, and which the authors do not stop on."""
+    closer, source = case.turns.answer, case.source
+    if not (closer and closer.opens_next and missing == [closer.token] and closer.token in case.turns.answer_opening):
+        return False
+    reasons = case.resolution.stops.reasons[closer.token]
+    return bool(source and source.end_ids) and all(reason.file.endswith(" template") for reason in reasons)
 
 
 def _answer_end(case: Case) -> int | None:

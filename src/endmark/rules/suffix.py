@@ -6,7 +6,7 @@ from endmark.engines.profiles import LLAMA_CPP_PYTHON, TRANSFORMERS, VLLM, View
 from endmark.gguf import keys
 from endmark.gguf.edits import changes, remove, set_flag, set_token
 from endmark.gguf.metadata import Edit
-from endmark.resolve.families import ENCODER_DECODER_ARCHITECTURES, is_named_like_a_retriever
+from endmark.resolve.families import ENCODER_DECODER_ARCHITECTURES
 from endmark.rules import cures
 from endmark.rules.case import Case, Fault
 
@@ -22,6 +22,8 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         yield from _on_a_prompt(case, view)
     elif wanted != actual and (view.loaded or case.resolution.suffix.known):
         yield _difference(case, view)
+    elif doubt := case.resolution.suffix.doubt:
+        yield _doubted(case, view, doubt)
     elif not wanted and case.contract.pooling == "last" and not case.resolution.suffix.known:
         yield Fault(
             rule="suffix-missing",
@@ -31,6 +33,20 @@ def check(case: Case, view: View) -> Iterator[Fault]:
             cure=cures.NAME_THE_SOURCE,
             severity="warning",
         )
+
+
+def _doubted(case: Case, view: View, doubt: str) -> Fault:
+    actual = view.contract.suffix
+    return Fault(
+        rule="suffix-unwanted" if actual else "suffix-missing",
+        summary="inputs may end with a token that the model never saw"
+        if actual
+        else "inputs may lack their last token",
+        evidence=f"{view.name} appends {case.vocabulary.describe_all(actual)}; {doubt}",
+        cure=f"if the model was trained {'without' if actual else 'with'} it: "
+        f"endmark fix --set add_eos_token={str(not actual).lower()}",
+        severity="warning",
+    )
 
 
 def _edits_for(case: Case, view: View, wanted: tuple[int, ...]) -> tuple[Edit, ...]:
@@ -55,14 +71,6 @@ def _difference(case: Case, view: View) -> Fault:
     rule = "suffix-unwanted" if not wanted else "suffix-wrong" if actual else "suffix-missing"
     appended = f"{view.name} appends {case.vocabulary.describe_all(actual)}"
     known = case.resolution.suffix.known
-    if not wanted and case.source and case.source.once_added("eos") and not case.facts.is_overridden(keys.ADD_EOS):
-        return Fault(
-            rule=rule,
-            summary="inputs may end with a token that the model never saw",
-            evidence=f"{case.because('suffix')}, but {appended}, as the source's tokenizer class did in transformers 4",
-            cure="if the model was trained without it: endmark fix --set add_eos_token=false",
-            severity="warning",
-        )
     return Fault(
         rule=rule,
         summary="inputs will not end as the model expects" if case.generates else "vectors will be wrong",
@@ -83,7 +91,7 @@ def _on_a_prompt(case: Case, view: View) -> Iterator[Fault]:
             edits=(remove(keys.SEP),),
             topic=keys.SEP,
         )
-    elif actual and suffix.known and not suffix.tokens and not is_named_like_a_retriever(case.metadata):
+    elif actual and suffix.known and not suffix.tokens and not case.facts.may_be_a_retriever:
         yield Fault(
             rule="suffix-unwanted",
             summary="the model will see every prompt as already ended",

@@ -82,7 +82,7 @@ def _through(layers: Sequence[Layer], vectors: Any) -> list[float]:
 
 @dataclass(frozen=True)
 class PairWithOwnHead(Reranker):
-    """Sends the pair as ids, takes the first token's vector, and applies the head here."""
+    """Sends the pair as ids, takes the pooled vector, and applies the head here."""
 
     head: Sequence[Layer]
     second_segment: int

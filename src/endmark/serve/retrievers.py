@@ -92,10 +92,11 @@ def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple
         if not is_upstream:
             head = layers.yes_no_head(read_gguf_array(model, "cls.output.weight"))
             return RerankerSetup("last", lambda engine, inputs: YesNo(engine, inputs, head))
-    elif source and not is_upstream and case.contract.pair and (head := layers.classifier(source)):
+    elif source and not is_upstream and case.contract.pair and (own := layers.pair_head(source)):
+        pooling, head = own
         shift = len(case.vocabulary) * needs_segments(case)
         copy = segmented_copy(model) if shift else None
-        return RerankerSetup("cls", lambda engine, inputs: PairWithOwnHead(engine, inputs, head, shift), copy)
+        return RerankerSetup(pooling, lambda engine, inputs: PairWithOwnHead(engine, inputs, head, shift), copy)
     elif not is_upstream and case.contract.pair and _has_whole_bert_head(case):
         names = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
         head = layers.bert_head(*(read_gguf_array(model, name) if name in tensors else None for name in names))

@@ -33,6 +33,7 @@ class Source:
     flags: Mapping[str, bool]
     """`add_bos_token` and `add_eos_token`, as far as tokenizer_config.json has them."""
     tokenizer_class: str
+    has_own_tokenizer_code: bool
     end_ids: tuple[int, ...]
     end_ids_file: str
     templates: Mapping[str, str]
@@ -56,12 +57,12 @@ class Source:
     def name(self) -> str:
         return self.files.name
 
-    def once_added(self, role: str) -> bool:
-        """Whether its tokenizer class added the `bos` or `eos` before transformers 5, whatever the post-processor."""
+    def adds_by_class(self, role: str) -> bool:
+        """Whether its own code, or its class in transformers 4, adds `bos` or `eos` despite the post-processor."""
         name = self.tokenizer_class
         by_default = role == "bos" and name.startswith(("Llama", "CodeLlama", "Gemma", "Cohere"))
         obeyed_flags = bool(name) and not name.startswith(("PreTrained", "TokenizersBackend", "GPT2", "Qwen2"))
-        return obeyed_flags and self.flags.get(f"add_{role}_token", by_default)
+        return (obeyed_flags or self.has_own_tokenizer_code) and self.flags.get(f"add_{role}_token", by_default)
 
 
 def has_source_files(files: Files) -> bool:
@@ -100,6 +101,7 @@ def read_source(files: Files) -> Source:
         wrapping=read_wrapping(tokenizer, tokenizer_config, model_type, tokens),
         flags={flag: node.require(bool) for flag, node in flags.items() if node},
         tokenizer_class=tokenizer_config["tokenizer_class"].get(str, ""),
+        has_own_tokenizer_code=bool(tokenizer_config["auto_map"].value),
         end_ids=tuple(dict.fromkeys(node.require(int) for node in end_ids.one_or_more() if node)),
         end_ids_file=end_ids.file,
         templates=_templates(files, folder, tokenizer_config),
@@ -112,7 +114,7 @@ def read_source(files: Files) -> Source:
         score_activation=class_name(
             activation.get(str, "Sigmoid" if len(config["id2label"].get(dict, {})) == 1 else "Identity")
         ),
-        declared=_declared_kind(modules, architectures),
+        declared=_declared_kind(modules, architectures, library_config),
         model_type=model_type,
         architectures=architectures,
         model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
@@ -143,12 +145,21 @@ def _templates(files: Files, folder: str, tokenizer_config: Node) -> dict[str, s
     return {name: text for name, text in templates.items() if text}
 
 
-def _declared_kind(modules: tuple[Module, ...], architectures: tuple[str, ...]) -> tuple[Kind, Evidence] | None:
+def is_classifier(architectures: tuple[str, ...]) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in architectures)
+
+
+def _declared_kind(
+    modules: tuple[Module, ...], architectures: tuple[str, ...], library_config: Node
+) -> tuple[Kind, Evidence] | None:
     types = {module.type for module in modules}
     if "LogitScore" in types:
         return "reranker", Evidence("modules.json", "type", "lists a LogitScore module")
-    if any(name.endswith("ForSequenceClassification") for name in architectures) and "Pooling" not in types:
+    if library_config["model_type"].value == "CrossEncoder":
+        return "reranker", Evidence(library_config.file, "model_type", "is CrossEncoder")
+    if is_classifier(architectures) and "Pooling" not in types:
         return "reranker", Evidence("config.json", "architectures", "names a sequence classifier")
-    if "Pooling" in types:
-        return "embedding", Evidence("modules.json", "type", "lists a Pooling module")
+    for kind in ("Pooling", "Dense"):
+        if kind in types:
+            return "embedding", Evidence("modules.json", "type", f"lists a {kind} module")
     return None

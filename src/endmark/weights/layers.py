@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from endmark.errors import SourceError
+from endmark.gguf import keys
 from endmark.loading.tensors import Safetensors
 from endmark.source.reader import Source
 from endmark.text import excerpt
@@ -27,6 +28,7 @@ _ACTIVATIONS: dict[str, Layer] = {
     "SiLU": lambda x: x * _sigmoid(x),
     "GELU": lambda x: x * (1 + np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))) / 2,
 }
+_LAYER_NORM_EPSILON = 1e-5
 # The two linear layers of a sequence classifier, and the activation between them, by `model_type`.
 _CLASSIFIERS = {
     "bert": ("bert.pooler.dense", "Tanh", "classifier"),
@@ -60,6 +62,17 @@ def _linear(weights: Safetensors, name: str) -> Layer:
     return _affine(name, as_array(weights.read(f"{name}.weight")), bias)
 
 
+def _layer_norm(weights: Safetensors) -> Layer:
+    scale, shift = (as_array(weights.read(f"norm.{name}")) for name in ("weight", "bias"))
+    scaled = _affine("norm", np.diag(scale.ravel()), shift)
+
+    def apply(vectors: Array) -> Array:
+        centred = vectors - vectors.mean(axis=1, keepdims=True)
+        return scaled(centred / np.sqrt(vectors.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON))
+
+    return apply
+
+
 def bert_head(*tensors: Array | None) -> list[Layer]:
     """The head that llama.cpp runs, from the weight and bias of `cls` and of `cls.output`."""
     inner, inner_bias, outer, outer_bias = tensors
@@ -73,6 +86,8 @@ def after_pooling(source: Source, skip_dense: bool) -> tuple[list[Layer], bool]:
     for module in source.modules:
         if module.type == "Normalize":
             layers.append(normalized)
+        elif module.type == "LayerNorm":
+            layers.append(_layer_norm(Safetensors(source.files, module.folder)))
         elif module.dense and not skip_dense:
             layers += [
                 _linear(Safetensors(source.files, module.folder), "linear"),
@@ -88,13 +103,19 @@ def score_activation(source: Source) -> Layer:
     return _activation(source, source.score_activation)
 
 
-def classifier(source: Source) -> list[Layer]:
-    """From the first token's vector to the score, or nothing where the source's head is of another kind or absent."""
+def pair_head(source: Source) -> tuple[str, list[Layer]] | None:
+    """How a pair is pooled, and the layers from there to the score. None for a head of another kind, or none."""
+    if source.pooling:
+        scores = source.declared and source.declared[0] == "reranker" and source.pooling.name in keys.POOLING_NAMES
+        if not scores:
+            return None
+        layers, normalizes = after_pooling(source, skip_dense=False)
+        return source.pooling.name, [*layers, *[normalized] * normalizes, score_activation(source)]
     weights = Safetensors(source.files, source.folder)
     inner, activation, outer = _CLASSIFIERS.get(source.model_type, ("", "", ""))
     if not inner or f"{inner}.weight" not in weights or f"{outer}.weight" not in weights:
-        return []
-    return [_linear(weights, inner), _ACTIVATIONS[activation], _linear(weights, outer), score_activation(source)]
+        return None
+    return "cls", [_linear(weights, inner), _ACTIVATIONS[activation], _linear(weights, outer), score_activation(source)]
 
 
 def yes_no_head(rows: Array) -> list[Layer]:
