@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import endmark
 from support import real_models
 from support.command import assert_refused, run, run_json
-from support.engines import endmark_server, free_port, llama_server
+from support.engines import endmark_server, engine_choice, free_port, llama_server
 from support.real_models import MINILM, MS_MARCO, SMOL, cached, converted, never_stopping_smol, rewrite
 from support.tiny_models import write_tiny
 
@@ -23,8 +23,8 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ENDMARK_CACHE", str(tmp_path / "cache"))
 
 
-def checks(*arguments):
-    return {check["name"]: check for check in run_json(*arguments)["checks"]}
+def checks(*arguments, **options):
+    return {check["name"]: check for check in run_json(*arguments, **options)["checks"]}
 
 
 def failed(found):
@@ -71,6 +71,13 @@ def test_verify_against_sentence_transformers():
     print(">>", found)
     assert (found["reference"]["status"], found["reference-long-input"]["status"]) == ("pass", "fail")
     assert {"scores", "reference"} <= failed(checks("verify", converted(MS_MARCO), "--source", MS_MARCO, *EMBEDDED))
+
+
+def test_verify_reaches_past_the_sources_cut_on_an_old_build(tmp_path):
+    source = real_models.editable_copy(MINILM, tmp_path / "source", sentence_bert_config={"max_seq_length": 384})
+    found = checks("verify", converted(MINILM), "--source", source, env=engine_choice("b5649")[1])
+    assert failed(found) - {"reference-other-scripts"} == {"reference-long-input"}
+    assert checks("verify", converted(MS_MARCO), env=engine_choice("b5649")[1])["loads"]["status"] == "pass"
 
 
 def test_probe_tells_servers_apart():

@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import endmark
 from endmark.resolve.families import DEFAULT_INSTRUCTION, FAMILIES
 from support import real_models
-from support.command import assert_refused, run
+from support.command import assert_refused, run, run_json
 from support.engines import endmark_server, free_port, llama_server
 from support.headers import finish, read_tensors, read_values
 from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, SMOL, cached, converted, rewrite, snapshot
@@ -81,6 +81,8 @@ def test_vectors_equal_the_sources(repo, precision, least):
         vectors = embed(server, ALL_TEXTS)
         ids = server.post("/tokenize", json={"content": TEXTS["Korean"], "add_special": True}).json()["tokens"]
         assert ids == AutoTokenizer.from_pretrained(snapshot(repo))(TEXTS["Korean"]).input_ids
+        marked = server.post("/tokenize", json={"content": "a</s>[SEP]b", "parse_special": False}).json()["tokens"]
+        assert ids[-1] not in marked
         assert server.post("/v1/embeddings", content=rb'{"input": "a\ud800"}').status_code == 400
     print(f">> {repo} {precision}: worst cosine {cosines(vectors, right).min():.5f}")
     assert cosines(vectors, right).min() >= least
@@ -98,12 +100,21 @@ ASSEMBLED = {
         True,
         lambda: [modules.Normalize()],
     ),
+    "residual": (
+        "mean",
+        True,
+        lambda: [
+            modules.Dense(384, 384, use_residual=True),
+            modules.LayerNorm(384),
+            modules.Dense(384, 8, use_residual=True),
+        ],
+    ),
     "prompt not pooled": ("mean", False, list),
 }
 
 
-@pytest.mark.parametrize("name", ASSEMBLED)
-def test_assembled_models(tmp_path, name):
+@pytest.mark.parametrize(("name", "engine"), [*((name, "embedded") for name in ASSEMBLED), ("residual", "b5649")])
+def test_assembled_models(tmp_path, name, engine):
     mode, include_prompt, further = ASSEMBLED[name]
     torch.manual_seed(0)
     parts = [
@@ -111,11 +122,12 @@ def test_assembled_models(tmp_path, name):
         modules.Pooling(384, mode, include_prompt=include_prompt),
         *further(),
     ]
-    prompts = {"query": "search query: ", "document": "passage: ", "topic": "The topic is "}
+    prompts = {"query": "search query: ", "document": "passage: ", "topic": "The topic [SEP] is "}
     model = SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="topic", device="cpu")
     model.save(str(tmp_path / "source"))
     assert "prompts-dropped" in run("check", converted(MINILM, "f16"), "--source", tmp_path / "source").stdout
-    with endmark_server(converted(MINILM, "f16"), "--source", tmp_path / "source", "--truncate") as server:
+    file = converted(MINILM, "f16" if engine == "embedded" else "f32")
+    with endmark_server(file, "--source", tmp_path / "source", "--truncate", engine=engine) as server:
         for fields, right in [
             ({}, model.encode(ALL_TEXTS)),
             ({"prompt_name": "query"}, model.encode(ALL_TEXTS, prompt_name="query")),
@@ -127,8 +139,43 @@ def test_assembled_models(tmp_path, name):
         assert server.post("/v1/embeddings", json={"input": "a", "prompt_name": "x"}).status_code == 400
 
 
+def test_a_sources_saved_settings(tmp_path):
+    """Also a source as old as to have only vocab.txt."""
+    source = real_models.editable_copy(
+        MINILM,
+        tmp_path / "source",
+        tokenizer_config={"truncation_side": "left"},
+        sentence_bert_config={"query_length": 32},
+        config_sentence_transformers={
+            "truncate_dim": 128,
+            "prompts": {"query": "ask: "},
+            "default_prompt_name": "query",
+        },
+    )
+    (source / "tokenizer.json").unlink()
+    model = SentenceTransformer(str(source), device="cpu")
+    with endmark_server(converted(MINILM, "f16"), "--source", source, "--truncate") as server:
+        for kind, encode in (None, model.encode), ("query", model.encode_query), ("passage", model.encode_document):
+            assert np.allclose(embed(server, ALL_TEXTS, input_type=kind, unused=None), encode(ALL_TEXTS), atol=2e-3)
+        found = run_json("probe", server.url, "--model", converted(MINILM, "f16"), "--source", source)["checks"]
+        assert {check["status"] for check in found} == {"pass", "skip"}
+
+
+def test_layers_that_cannot_be_applied_are_refused(tmp_path):
+    def save(name, *further):
+        SentenceTransformer(modules=[modules.Transformer(str(snapshot(MINILM))), *further]).save(str(tmp_path / name))
+        return ("serve", converted(MINILM), "--port", free_port(), "--source", tmp_path / name)
+
+    per_token = save("tokens", modules.Dense(384, 8, module_input_name="token_embeddings"), modules.Pooling(8))
+    assert_refused(run(*per_token), "Dense module on each token")
+    with llama_server(converted(MINILM), "--embeddings", build="b5649") as engine:
+        result = run(*save("dense", modules.Pooling(384), modules.Dense(384, 8)), "--upstream", engine.url)
+    assert (result.returncode, "vectors would be wrong" in result.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
-    ("precision", "engine", "most"), [("f16", "embedded", 0.05), ("f32", "b9222", 0.05), ("q8_0", "embedded", 0.3)]
+    ("precision", "engine", "most"),
+    [("f16", "embedded", 0.05), ("f32", "b9222", 0.05), ("f32", "b5649", 0.05), ("q8_0", "embedded", 0.3)],
 )
 def test_scores_equal_the_sources(tmp_path, precision, engine, most):
     reference, queries = CrossEncoder(str(snapshot(MS_MARCO)), device="cpu"), [*QUERIES, TEXTS["400 tokens"]]
@@ -155,7 +202,8 @@ def test_a_cross_encoder_assembled_from_modules(tmp_path):
         norm,
         score,
     ]
-    reference = CrossEncoder(modules=parts, activation_fn=torch.nn.Identity(), device="cpu")
+    prompts = {"prompts": {"ask": "Find a recipe [SEP] "}, "default_prompt_name": "ask"}
+    reference = CrossEncoder(modules=parts, activation_fn=torch.nn.Identity(), device="cpu", **prompts)
     reference.save(str(tmp_path / "source"))
     right = reference.predict([(QUERIES[0], text) for text in PASSAGES])
     with endmark_server(converted(MINILM, "f16"), "--source", tmp_path / "source", "--truncate") as server:

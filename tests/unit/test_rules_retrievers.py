@@ -1,11 +1,14 @@
 """The rules for embedders and rerankers: a faulty file, its repair, and a healthy near miss for each."""
 
+import json
+
 import pytest
+from gguf import GGUFValueType as T
 
 import endmark
 from support.headers import Model, healthy_chat
 from support.retrievers import HEAD, QWEN_TOKENS, bert, qwen3_embedding, qwen3_reranker, xlm_r
-from support.sources import write_source
+from support.sources import write_json, write_source
 
 
 class TestSuffix:
@@ -204,3 +207,27 @@ class TestReranker:
         assert bench.errors(bert(tensors=HEAD | segments, **flags)) == {"segments-needed"}
         assert bench.errors(bert(tensors=HEAD | {"token_types.weight": (1, 4)}, **flags)) == set()
         assert bench.errors(bert(tensors=segments, pooling=1)) == set()
+
+    def test_distilberts_head(self, bench):
+        model = bert(tensors=HEAD, pooling=4, add_eos=True, add_sep=False)
+        for model_type, errors in ("distilbert", {"rerank-head-differs"}), ("bert", set()):
+            files = {"config.json": {"model_type": model_type}}
+            source = bench.source(model, single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B [SEP]", files=files)
+            assert bench.errors(model, source=source) == errors
+
+
+@pytest.mark.parametrize(
+    ("lowercase", "key", "engine", "severity"),
+    [
+        (True, None, "llama.cpp", "note"),
+        (False, None, "llama.cpp", "warning"),
+        (False, False, "llama.cpp", "note"),
+        (False, False, "llama.cpp@b9222", "warning"),
+    ],
+)
+def test_a_cased_model_in_an_engine_that_lowercases(bench, lowercase, key, engine, severity):
+    model = bert(pooling=1, raw={} if key is None else {"tokenizer.ggml.normalizer.lowercase": (key, T.BOOL)})
+    source = bench.source(model, single="[CLS] $A [SEP]")
+    document = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
+    write_json(source / "tokenizer.json", document | {"normalizer": {"type": "BertNormalizer", "lowercase": lowercase}})
+    assert bench.findings(model, source=source, engines=[engine]) == {"tokenizer-differs": severity}

@@ -42,6 +42,10 @@ class Build:
     dense_layers: Mapping[str, int] = field(default_factory=dict)
     """How many linear layers an architecture loads after its pooling."""
     reads_suppress: bool = False
+    can_keep_case: bool = False
+    """Whether a key stops WordPiece from lowercasing."""
+    gives_raw_vectors: bool = False
+    """Whether llama-server can leave a pooled vector at its own length."""
     reads_pair_keys: bool = False
     """Whether flags and a rerank prompt shape a pair. Before, it was always BOS A EOS SEP B EOS."""
 
@@ -118,6 +122,7 @@ B9222 = replace(
     spares_harmony_end=True,
     spares_s_beside=("<|tool_response>",),
     reads_pair_keys=True,
+    gives_raw_vectors=True,
 )
 
 # Commit f5e6915c2, December 2026.
@@ -137,6 +142,7 @@ NEWEST = replace(
     spares_s_beside=("<|tool_response>", "<|plamo:eos|>"),
     spares_s_with=('<rfl:parameter name="',),
     reads_suppress=True,
+    can_keep_case=True,
 )
 
 BUILDS = (B5649, B9222, NEWEST)

@@ -53,13 +53,20 @@ class EmbeddingProbe(Probe):
             _SAME, unended
         ), f"cosine {wrapped:.4f} to the contract's ids, {unended:.4f} without its suffix"
 
+    async def _short_text(self) -> tuple[list[float], int, int]:
+        """The vector of 3 tokens, how many the model got, and how many it should have."""
+        vector, count = await self._embed(self._repeated(3)[0])
+        ends, source = len(self.case.contract.prefix) + len(self.case.contract.suffix), self.case.source
+        # One more at each end is what a doubled prefix and suffix would give.
+        if count > 3 + ends + (0 if source and source.prompts.default_text else max(2, ends)):
+            raise Unobservable(f"the server adds {count - 3 - ends} tokens of its own, as for a default prompt")
+        return vector, count, 3 + ends
+
     async def _suffix(self) -> Verdict:
-        text, token = self._repeated(3)
-        vector, count = await self._embed(text)
-        wanted = 3 + len(self.case.contract.prefix) + len(self.case.contract.suffix)
+        vector, count, wanted = await self._short_text()
         if count != wanted:
             return False, f"3 tokens of text reach the model as {count}; with the contract's ends they are {wanted}"
-        return await self._is_wrapped(vector, count, token)
+        return await self._is_wrapped(vector, count, self._repeated(3)[1])
 
     async def _id_input(self) -> Verdict:
         try:
@@ -73,6 +80,7 @@ class EmbeddingProbe(Probe):
         context = metadata.integer(f"{metadata.architecture}.context_length")
         if not self.case.contract.suffix or not context or context > _LONGEST_INPUT:
             raise Unobservable("the model has no suffix to lose, or no context that a probe should fill")
+        await self._short_text()
         text, token = self._repeated(context + 8)
         vector, count = await self._embed(text, truncate=True)
         if count > context:

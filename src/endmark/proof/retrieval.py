@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from endmark.errors import UsageError, WrongResults
+from endmark.errors import SourceError, UsageError, WrongResults
 from endmark.loading.models import Model
 from endmark.proof.outcome import Outcome, judged
 from endmark.rules.case import Case
@@ -25,7 +25,8 @@ from endmark.weights.arrays import Array
 from endmark.weights.layers import normalized, score_activation
 
 _QUERY = "How do bees tell each other where food is?"
-_LONG = "The harvest was late, and the mill stood idle. " * 20 + "Rockets burn fuel to reach orbit. " * 16
+_START, _END = "The harvest was late, and the mill stood idle. ", "Rockets burn fuel to reach orbit. "
+_USUAL_LENGTH = 256
 _INPUTS = {
     "": (
         "Honey bees perform a waggle dance to show others the way to flowers.",
@@ -37,9 +38,8 @@ _INPUTS = {
         "मधुमक्खियाँ नाचकर फूलों का रास्ता बताती हैं।",
         "L'e\u0301te\u0301 dernier, le comite\u0301 a reporte\u0301 sa de\u0301cision.",
     ),
-    "-long-input": (_LONG,),
 }
-_TEXTS = [text for texts in _INPUTS.values() for text in texts]
+_LONG = "-long-input"
 # As one less the cosine, and as a difference of scores.
 _TOLERANCES = {"embedding": 0.001, "reranker": 0.05}
 _FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16.
@@ -53,12 +53,26 @@ class Retrieval:
         self._case = case
         self._options = options
         self._name = "vectors" if case.kind == "embedding" else "scores"
+        self._inputs: dict[str, tuple[str, ...]] = dict(_INPUTS)
         self._plain: dict[str, Array | str] = {}
         """The engine's result for each text, or its refusal."""
 
+    @property
+    def _texts(self) -> list[str]:
+        return [text for texts in self._inputs.values() for text in texts]
+
+    async def _long_text(self, engine: Engine) -> str:
+        """As long as the source takes, and then on another topic as far as the engine has room."""
+        source, room = self._case.source, engine.survey.context - len(_QUERY)
+        cut = (source and source.encoding.max_length) or _USUAL_LENGTH
+        cut = cut if cut < room else min(_USUAL_LENGTH, room // 2)
+        start, end = (len(ids) // 8 for ids in await engine.client.tokenize([_START * 8, _END * 8], False))
+        return _START * (cut // (start + 1)) + _END * ((min(room, cut + cut // 2) - cut) // (end + 1) + 2)
+
     async def run_as_it_is(self, engine: Engine) -> None:
         source = self._case.source
-        for text in _TEXTS:
+        self._inputs[_LONG] = (await self._long_text(engine),)
+        for text in self._texts:
             try:
                 if self._case.kind == "embedding":
                     self._plain[text] = (await pooled_by_engine(engine, [text]))[0]
@@ -79,7 +93,7 @@ class Retrieval:
                     await self._results(session, as_source=True),
                 )
                 takes_ids = not isinstance(session.reranker, ByEngine)
-        except UsageError as error:
+        except (UsageError, SourceError) as error:
             return [Outcome(self._name, "fail" if isinstance(error, WrongResults) else "skip", str(error))]
         outcomes = [
             self._judge(self._name, _INPUTS[""], by_ids, "the same weights given the contract's ids")
@@ -92,22 +106,27 @@ class Retrieval:
         if isinstance(reference, str):
             outcomes.append(Outcome("sentence-transformers", "skip", reference))
             peer = "the same weights with the source's tokenizer and layers"
-            return outcomes + [self._judge(f"reference{part}", texts, served, peer) for part, texts in _INPUTS.items()]
+            return outcomes + [
+                self._judge(f"reference{part}", texts, served, peer) for part, texts in self._inputs.items()
+            ]
         return outcomes + [
             self._judge(f"reference{part}", texts, reference, "sentence-transformers", served)
-            for part, texts in _INPUTS.items()
+            for part, texts in self._inputs.items()
         ]
 
     async def _results(self, session: Session, as_source: bool) -> dict[str, Array]:
+        bare = replace(session.inputs, tokenizer=None, source=None)
         if reranker := session.reranker:
-            reranker = reranker if as_source else replace(reranker, inputs=replace(reranker.inputs, tokenizer=None))
-            scores, _ = await reranker.score(Rerank(query=_QUERY), _TEXTS)
-            return dict(zip(_TEXTS, np.array(scores, dtype=np.float32)[:, None], strict=True))
+            reranker = reranker if as_source else replace(reranker, inputs=bare)
+            scores, _ = await reranker.score(Rerank(query=_QUERY), self._texts)
+            return dict(zip(self._texts, np.array(scores, dtype=np.float32)[:, None], strict=True))
         assert session.embedder is not None
-        embedder = replace(session.embedder, prompts=Prompts({}, None))
+        embedder = session.embedder
         if not as_source:
-            embedder = replace(embedder, inputs=replace(embedder.inputs, tokenizer=None), layers=[])
-        return dict(zip(_TEXTS, (await embedder.embed(Embedding.model_validate({"input": _TEXTS})))[0], strict=True))
+            embedder = replace(embedder, inputs=bare, layers=[], prompts=Prompts({}, None))
+        return dict(
+            zip(self._texts, (await embedder.embed(Embedding.model_validate({"input": self._texts})))[0], strict=True)
+        )
 
     def _from_sentence_transformers(self) -> dict[str, Array] | str:
         """Its results, or why there are none."""
@@ -123,12 +142,12 @@ class Retrieval:
         options: dict[str, Any] = {"device": "cpu", "revision": revision}
         try:
             if self._case.kind == "embedding":
-                results = library.SentenceTransformer(source.name, **options).encode(_TEXTS, prompt="")
+                results = library.SentenceTransformer(source.name, **options).encode(self._texts)
             else:
-                results = library.CrossEncoder(source.name, **options).predict([(_QUERY, text) for text in _TEXTS])
+                results = library.CrossEncoder(source.name, **options).predict([(_QUERY, text) for text in self._texts])
         except Exception as error:  # It raises whatever transformers and torch do.
             return f"it cannot load the source: {excerpt(str(error), 200)}"
-        return dict(zip(_TEXTS, np.asarray(results, dtype=np.float32).reshape(len(_TEXTS), -1), strict=True))
+        return dict(zip(self._texts, np.asarray(results, dtype=np.float32).reshape(len(self._texts), -1), strict=True))
 
     def _error(self, result: Array, right: Array) -> float:
         if self._case.kind == "reranker":
@@ -151,7 +170,9 @@ class Retrieval:
         kind, errors = self._case.kind, {}
         for text in texts:
             if isinstance(result := self._plain[text], str):
-                return Outcome(name, "skip" if text == _LONG else "fail", f"the engine refuses the input: {result}")
+                return Outcome(
+                    name, "skip" if name.endswith(_LONG) else "fail", f"the engine refuses the input: {result}"
+                )
             errors[text] = self._error(result, right[text])
         is_quantized = any(tensor.type not in _FLOAT_TYPES for tensor in self._case.metadata.tensors.values())
         worst = max(errors, key=errors.__getitem__)

@@ -140,6 +140,10 @@ RULES = {
         "GGUF's own. Where it cannot, the pooling is not repaired either, as it would give junk that looks like "
         "scores.",
     ),
+    "rerank-head-differs": Rule(
+        "llama.cpp computes a reranker's head in another way than the source.",
+        "It applies tanh where DistilBERT has ReLU. Only the source shows this, and `serve --source` cures it.",
+    ),
     "pooler-dropped": Rule(
         "A BERT reranker lost its pooler.",
         "The converter drops `pooler.dense`, so scores are on another scale. Restoring it alone gives plausible "
@@ -158,7 +162,8 @@ RULES = {
     "tokenizer-differs": Rule(
         "llama.cpp tokenizes some scripts differently from the source.",
         "Its WordPiece normalizer is not BERT's for Korean, Hindi and decomposed accents. This is a note, given "
-        "with a source; `verify` measures the effect, and `serve --source` removes it.",
+        "with a source, or a warning where it lowercases the text of a cased model. `verify` measures the effect, "
+        "and `serve --source` removes it.",
     ),
     "truncation-differs": Rule(
         "The source cuts long inputs sooner than the engine does.",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from endmark.engines.profiles import View
+from endmark.gguf import keys
 from endmark.rules import cures
 from endmark.rules.case import Case, Fault
 from endmark.text import excerpt, listed
@@ -12,20 +13,32 @@ def check(case: Case, view: View) -> Iterator[Fault]:
     source, metadata = case.source, case.metadata
     if case.generates or not view.loaded or source is None:
         return
-    if source.normalizes_text:
+    normalizer, max_length = source.encoding.normalizer, source.encoding.max_length
+    engine_keeps_case = view.loaded.build.can_keep_case and (
+        case.facts.predicted or metadata.flag(keys.LOWERCASE) is False
+    )
+    if normalizer and not (normalizer.lowercase or source.encoding.lowercases or engine_keeps_case):
+        yield Fault(
+            rule="tokenizer-differs",
+            summary="results for text with capitals or accents will differ from the source's",
+            evidence="the source's tokenizer keeps them, but the engine's WordPiece drops them",
+            cure="use `endmark serve --source`, or a current llama.cpp with a file from its converter",
+            severity="warning",
+        )
+    elif normalizer:
         yield Fault(
             rule="tokenizer-differs",
             summary="results for Korean, Hindi and decomposed accents may differ from the source's",
-            evidence="tokenizer.json has BERT's normalizer, which the engine follows only in part",
+            evidence="the source has BERT's normalizer, which the engine follows only in part",
             cure=cures.SERVE_WITH_SOURCE,
             severity="note",
         )
     context = metadata.integer(f"{metadata.architecture}.context_length")
-    if source.max_length and context and source.max_length < context:
+    if max_length and context and max_length < context:
         yield Fault(
             rule="truncation-differs",
             summary="results for long inputs will differ from the source's",
-            evidence=f"the source cuts inputs at {source.max_length} tokens, but the engine takes {context}",
+            evidence=f"the source cuts inputs at {max_length} tokens, but the engine takes {context}",
             cure="cut inputs yourself, or use `endmark serve --source --truncate`",
             severity="note",
         )

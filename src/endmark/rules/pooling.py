@@ -110,6 +110,7 @@ def _dense_edits(case: Case, build: Build) -> tuple[Edit, ...]:
     fits = (
         len(layers) == build.dense_layers.get(architecture) == sum(module.type == "Dense" for module in modules)
         and all(dense.activation == "Identity" and not dense.has_bias for _, dense in layers)
+        and not any(dense.adds_input or dense.is_per_token for _, dense in layers)
         and [dense.inputs for _, dense in layers] == widths[:-1]
         and all(0 < dense.outputs < 1 << 31 for _, dense in layers)
         and widths[0] == widths[-1]

@@ -163,6 +163,13 @@ def _bert_losses(case: Case) -> Iterator[Fault]:
             evidence="BERT's classifier reads the output of pooler.dense, which the converter drops",
             cure=cures.SERVE_WITH_SOURCE,
         )
+    if source and source.model_type == "distilbert" and (case.facts.predicted or "cls.weight" in tensors):
+        yield Fault(
+            rule="rerank-head-differs",
+            summary="scores will be wrong",
+            evidence="DistilBERT's classifier has ReLU between its two layers, but the engine applies tanh",
+            cure=cures.SERVE_WITH_SOURCE,
+        )
     if needs_segments(case):
         yield Fault(
             rule="segments-needed",

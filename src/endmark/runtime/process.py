@@ -114,7 +114,7 @@ class EngineProcess:
         }
         command = [shutil.which("llama-server") or "llama-server", "--jinja", "--no-webui", "--no-context-shift"]
         command += [word for flag, value in valued.items() if value is not None for word in (flag, str(value))]
-        command += ["--embeddings"] * bool(launch.pooling) + ["--reranking"] * (launch.pooling == "rank")
+        command += ["--reranking" if launch.pooling == "rank" else "--embeddings"] if launch.pooling else []
         command += ["--special"] * launch.special
         for edit in launch.overrides:
             assert edit.value is not None

@@ -84,13 +84,7 @@ def _add_token_routes(app: FastAPI, session: Session) -> None:
 
     @app.post("/tokenize")
     async def tokenize(request: requests.Tokenize) -> Response:
-        text = request.content
-        if session.inputs.tokenizer:
-            ids = []
-            for part in session.served.markers.split(text) if request.parse_special else [text]:
-                ids += (await session.inputs.encode([part]))[0] if isinstance(part, str) else [part]
-        else:
-            ids = await encoder.prompt(text) if request.parse_special else (await encoder.literal([text]))[0]
+        ids = await session.inputs.tokenize(request.content, request.parse_special)
         if request.add_special:
             ids = with_prefix(with_prefix(ids, contract.prefix)[::-1], contract.suffix[::-1])[::-1]
         if not request.with_pieces:

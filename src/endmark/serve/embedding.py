@@ -11,7 +11,7 @@ from endmark.runtime.engine import Engine
 from endmark.serve.errors import Refusal
 from endmark.serve.inputs import Inputs, check_batch, too_long
 from endmark.serve.requests import Embedding
-from endmark.serve.vectors import pooled_by_engine, pooled_here
+from endmark.serve.vectors import pooled
 from endmark.source.modules import Prompts
 from endmark.text import excerpt, listed
 from endmark.weights.arrays import Array
@@ -28,6 +28,8 @@ class Embedder:
     inputs: Inputs
     own_pooling: tuple[str, ...]
     """The modes, where the engine gives a vector for each token."""
+    has_lengths: bool
+    """False for an old upstream, which normalizes whatever it is asked."""
     pools_prompt: bool
     layers: Sequence[Layer]
     normalizes: bool
@@ -49,18 +51,22 @@ class Embedder:
 
     async def embed(self, request: Embedding) -> tuple[Array, int]:
         """The vectors, and the number of tokens that went into them."""
+        if request.embd_normalize == -1 and not self.has_lengths:
+            raise Refusal("embd_normalize -1 needs a newer upstream, or one with --pooling none", "embd_normalize")
         inputs, skipped = await self._encoded(request)
-        if self.own_pooling:
-            vectors = await pooled_here(self.engine, inputs, self.own_pooling, skipped)
-        else:
-            vectors = await pooled_by_engine(self.engine, inputs)
+        vectors = await pooled(self.engine, inputs, self.own_pooling, skipped)
         for layer in self.layers:
             vectors = layer(vectors)
         if (request.dimensions or 0) > vectors.shape[1]:
             raise Refusal(f"dimensions is more than the model's {vectors.shape[1]}", "dimensions")
-        vectors = vectors[:, : request.dimensions]
+        if request.dimensions is None and (source := self.inputs.source) and source.dimensions:
+            # sentence-transformers cuts after its own Normalize.
+            vectors = (normalized(vectors) if self.normalizes else vectors)[:, : source.dimensions]
+            usual = -1
+        else:
+            vectors, usual = vectors[:, : request.dimensions], 2 if self.normalizes else -1
         # llama-server's numbering: -1 none, 0 to the range of int16, and otherwise the p of a p-norm.
-        norm = (2 if self.normalizes else -1) if request.embd_normalize is None else request.embd_normalize
+        norm = usual if request.embd_normalize is None else request.embd_normalize
         if norm >= 0:
             vectors = normalized(vectors, norm) if norm else normalized(vectors, np.inf) * _INT16_RANGE
         return vectors, sum(map(len, inputs))
@@ -74,8 +80,9 @@ class Embedder:
                     f"prompt_name {excerpt(request.prompt_name)} is unknown; the model has {known}", "prompt_name"
                 )
             return named[request.prompt_name]
-        names = (*_PROMPT_NAMES.get(request.input_type or "", ()), self.prompts.default or "")
-        return next((named[name] for name in names if named.get(name)), "")
+        if request.task:
+            return next((named[name] for name in _PROMPT_NAMES[request.task] if named.get(name)), "")
+        return self.prompts.default_text
 
     async def _encoded(self, request: Embedding) -> tuple[list[list[int]], list[int]]:
         """Each input's ids, and how many at its start are not pooled."""
@@ -90,23 +97,24 @@ class Embedder:
             raise Refusal("prompt_name and input_type cannot be combined with token ids, which pass as given", "input")
         # Appending the suffix by hand is the old workaround for files that lack it.
         ending = "".join(map(served.vocabulary.text, suffix))
-        texts = [prompt + item.removesuffix(ending) for item in items if isinstance(item, str)]
+        texts = [item.removesuffix(ending) for item in items if isinstance(item, str)]
         skips = bool(prompt) and not self.pools_prompt
-        encoded = await self.inputs.encode([*texts, *[prompt] * skips])
+        encoded = await self.inputs.encode([*texts, *[""] * skips], prompt)
         skip = len(prefix) + len(encoded.pop()) if skips else 0
-        room, cuts = self.inputs.room(request.truncate)
+        room, cuts = self.inputs.room(request.truncate, request.task)
         remaining, inputs = iter(encoded), []
         for index, item in enumerate(items):
-            is_text = isinstance(item, str)
-            ids = (
-                [*prefix, *next(remaining), *suffix]
-                if isinstance(item, str)
-                else self.inputs.encoder.checked(item, "input")
-            )
-            if not ids:
+            if isinstance(item, str):
+                text = next(remaining)
+                length = len(prefix) + len(text) + len(suffix)
+                ids = [*prefix, *self.inputs.cut(text, room - len(prefix) - len(suffix)), *suffix]
+            else:
+                ids, length = self.inputs.encoder.checked(item, "input"), len(item)
+                kept = suffix if tuple(ids[length - len(suffix) :]) == suffix else ()
+                ids = ids if length <= room else [*ids[: room - len(kept)], *kept]
+            if not length:
                 raise Refusal(f"input {index} is empty", "input")
-            if len(ids) > room and not cuts:
-                raise too_long("input", index, len(ids), room)
-            kept = suffix if is_text or tuple(ids[len(ids) - len(suffix) :]) == suffix else ()
-            inputs.append(ids if len(ids) <= room else [*ids[: room - len(kept)], *kept])
+            if length > room and not cuts:
+                raise too_long("input", index, length, room)
+            inputs.append(ids)
         return inputs, [skip * isinstance(item, str) for item in items]

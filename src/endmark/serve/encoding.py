@@ -1,11 +1,15 @@
 """From text to ids, with a clear line between text that may hold special tokens and text that may not."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from endmark.runtime.client import Client, Json
 from endmark.serve.errors import Refusal
 from endmark.serve.served import Served
+
+Tokenize: TypeAlias = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
 
 
 def with_prefix(ids: list[int], prefix: tuple[int, ...]) -> list[int]:
@@ -26,18 +30,20 @@ class Encoder:
             raise Refusal(f"{field} has the id {outside[0]}, which is outside the vocabulary", field)
         return list(ids)
 
-    async def untrusted(self, texts: Sequence[str]) -> list[list[int]]:
+    async def untrusted(self, texts: Sequence[str], tokenize: Tokenize | None = None) -> list[list[int]]:
+        """`tokenize` stands in for the engine's tokenizer."""
         if self._served.policy.parse_special:
-            return await self._client.tokenize(texts, parse_special=True)
-        return await self.literal(texts)
+            return await (tokenize(texts) if tokenize else self._client.tokenize(texts, parse_special=True))
+        return await self.literal(texts, tokenize)
 
-    async def literal(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = await self._client.tokenize(texts, parse_special=False)
+    async def literal(self, texts: Sequence[str], tokenize: Tokenize | None = None) -> list[list[int]]:
+        tokenize = tokenize or partial(self._client.tokenize, parse_special=False)
+        encoded = await tokenize(texts)
         for index, text in enumerate(texts):
-            # Old builds and vLLM always parse, and every build parses USER_DEFINED tokens.
+            # Old builds and vLLM always parse, every build parses USER_DEFINED tokens, and Unigram matches them all.
             if not self._markers.ids_in(text).isdisjoint(encoded[index]):
                 pieces = self._markers.broken_up(text, self._filler).split(self._filler)
-                encoded[index] = [t for ids in await self._client.tokenize(pieces, parse_special=False) for t in ids]
+                encoded[index] = [token for ids in await tokenize(pieces) for token in ids]
         return encoded
 
     def guarded(self, text: str) -> str:

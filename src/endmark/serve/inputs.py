@@ -2,13 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from endmark.serve.encoding import Encoder
+from endmark.serve.encoding import Encoder, Tokenize
 from endmark.serve.errors import Refusal
 from endmark.serve.requests import MAX_BATCH
 from endmark.serve.served import Served
+from endmark.source.reader import Source
 from endmark.weights.tokenizer import SourceTokenizer
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -20,24 +22,54 @@ class Inputs:
     served: Served
     encoder: Encoder
     tokenizer: SourceTokenizer | None
+    source: Source | None
     limit: int
     """The most tokens that the engine takes."""
 
-    async def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without prefix or suffix."""
-        if self.tokenizer is None:
-            return await self.encoder.untrusted(texts)
-        if any(_LONE_SURROGATE.search(text) for text in texts):
-            raise Refusal("the text is not valid Unicode")
-        if sum(map(len, texts)) < _CHARACTERS_FOR_A_THREAD:
-            return self.tokenizer.encode(texts)
-        return await asyncio.to_thread(self.tokenizer.encode, texts)
+    async def encode(self, texts: Sequence[str], prompt: str = "") -> list[list[int]]:
+        """Without prefix or suffix. The `prompt` before each text is the model's own, so its markers are tokens."""
+        parts = list(self.served.markers.split(prompt))
+        joined = str(parts.pop()) if parts and isinstance(parts[-1], str) else ""
+        start = await self._with_markers(parts)
+        encoded = await self.encoder.untrusted([joined + text for text in texts], self._tokenize)
+        return [start + ids for ids in encoded]
 
-    def room(self, truncate: bool | None) -> tuple[int, bool]:
+    async def tokenize(self, text: str, parse_special: bool) -> list[int]:
+        if not parse_special:
+            return (await self.encoder.literal([text], self._tokenize))[0]
+        return await (
+            self._with_markers(self.served.markers.split(text)) if self.tokenizer else self.encoder.prompt(text)
+        )
+
+    async def _with_markers(self, parts: Iterable[int | str]) -> list[int]:
+        ids = []
+        for part in parts:
+            ids += (await self.encoder.literal([part], self._tokenize))[0] if isinstance(part, str) else [part]
+        return ids
+
+    @property
+    def _tokenize(self) -> Tokenize | None:
+        return partial(_by_source, self.tokenizer) if self.tokenizer else None
+
+    def room(self, truncate: bool | None, task: str | None = None) -> tuple[int, bool]:
         """The most tokens that an input may have, and whether a longer one is cut. Cuts are made as the source's."""
         if not (self.served.policy.truncate if truncate is None else truncate):
             return self.limit, False
-        return min(self.limit, (self.tokenizer and self.tokenizer.max_length) or self.limit), True
+        encoding = self.source.encoding if self.source else None
+        own = encoding.lengths.get(task or "", encoding.max_length) if encoding else None
+        return min(self.limit, own or self.limit), True
+
+    def cut(self, ids: list[int], length: int) -> list[int]:
+        cuts_start = self.source and self.source.encoding.cuts_start
+        return ids[max(0, len(ids) - length) :] if cuts_start else ids[: max(0, length)]
+
+
+async def _by_source(tokenizer: SourceTokenizer, texts: Sequence[str]) -> list[list[int]]:
+    if any(_LONE_SURROGATE.search(text) for text in texts):
+        raise Refusal("the text is not valid Unicode")
+    if sum(map(len, texts)) < _CHARACTERS_FOR_A_THREAD:
+        return tokenizer.encode(texts)
+    return await asyncio.to_thread(tokenizer.encode, texts)
 
 
 def check_batch(count: int, field: str) -> None:

@@ -36,6 +36,12 @@ def for_generation(case: Case, path: Path, options: EngineOptions, profile: str,
     return Launch(model=path, context=options.context, slots=options.slots, overrides=overrides, special=lacks_a_stop)
 
 
+def engine_pooling(case: Case, profile: str, wanted: str) -> str:
+    """An old build normalizes what it pools, which spoils any layer after it, so there we pool."""
+    loaded = case.view(profile).loaded
+    return "none" if wanted != "rank" and loaded and not loaded.build.gives_raw_vectors else wanted
+
+
 def for_vectors(case: Case, path: Path, options: EngineOptions, pooling: str, overrides: tuple[Edit, ...]) -> Launch:
     """Each slot holds the whole context, and so does a batch unless the engine can take an input in pieces."""
     context, causal = min(options.context or trained_context(case), trained_context(case)), is_causal(case)

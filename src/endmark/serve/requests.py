@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_BATCH = 2048
 MAX_CHOICES = 128
@@ -23,6 +23,12 @@ class _Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
     model: str | None = None
     user: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        """Clients send every field that their own service has, with null where it is unused."""
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
 
 
 class StreamOptions(_Open):
@@ -73,6 +79,12 @@ class Completion(Generation):
     logprobs: Annotated[int, Field(ge=0, le=1000)] | None = None
     echo: bool | None = None
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _switch_as_count(cls, given: Any) -> Any:
+        """The chat route's spelling, which llama-server takes here too."""
+        return (1 if given else None) if isinstance(given, bool) else given
+
     @property
     def prompts(self) -> list[list[int | str]]:
         """Each prompt as its parts. As in llama-server, a list with a number in it is one prompt."""
@@ -94,7 +106,11 @@ class Embedding(_Closed):
     embd_normalize: Annotated[int, Field(ge=-1, le=16)] | None = None
     truncate: bool | None = None
     prompt_name: str | None = None
-    input_type: Literal["query", "document"] | None = None
+    input_type: Literal["query", "document", "passage", "search_query", "search_document"] | None = None
+
+    @property
+    def task(self) -> str | None:
+        return self.input_type and ("query" if self.input_type.endswith("query") else "document")
 
 
 class Document(_Open):
@@ -106,6 +122,7 @@ class Rerank(_Closed):
     documents: Annotated[list[str | Document], Field(min_length=1)] | None = None
     texts: Annotated[list[str], Field(min_length=1)] | None = None
     top_n: Annotated[int, Field(ge=1)] | None = None
+    top_k: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool | None = None
     return_text: bool | None = None
     instruction: str | None = None

@@ -15,7 +15,7 @@ from endmark.serve.errors import Refusal
 from endmark.serve.inputs import Inputs, check_batch, cut_pair, too_long
 from endmark.serve.markers import ZERO_WIDTH_SPACE
 from endmark.serve.requests import Rerank
-from endmark.serve.vectors import pooled_by_engine
+from endmark.serve.vectors import pooled
 from endmark.weights.layers import Layer
 
 _INSTRUCTION = re.compile(r"\{instruction\}|(?<=<Instruct>: ).*")
@@ -39,7 +39,7 @@ class Reranker(ABC):
                 "instruction needs a reranker whose prompt has one, and an engine that takes ids", "instruction"
             )
         scores, tokens = await self.score(request, documents)
-        order = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n]
+        order = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n or request.top_k]
         shown = request.return_documents or request.return_text
         if request.texts:
             return [{"index": i, "score": scores[i], **({"text": documents[i]} if shown else {})} for i in order]
@@ -58,11 +58,21 @@ class Reranker(ABC):
     async def score(self, request: Rerank, documents: list[str]) -> tuple[list[float], int]:
         """The scores, and the number of tokens that went into them."""
 
+    @property
+    def _query_prompt(self) -> str:
+        source = self.inputs.source
+        return source.prompts.default_text if source and not self.inputs.served.contract.prompt else ""
+
+    async def _through_head(self, head: Sequence[Layer], inputs: list[list[int]], mode: str) -> list[float]:
+        launch = self.engine.launch
+        return _through(head, await pooled(self.engine, inputs, [mode] if launch and launch.pooling == "none" else []))
+
     async def _pairs(
         self, request: Rerank, documents: list[str], added: int
     ) -> list[tuple[list[int], list[int], bool]]:
         """The ids of the query and of each document, and whether either was cut. `added` tokens go around them."""
-        query, *encoded = await self.inputs.encode([request.query, *documents])
+        (query,) = await self.inputs.encode([request.query], self._query_prompt)
+        encoded = await self.inputs.encode(documents)
         room, cuts = self.inputs.room(request.truncate)
         pairs = []
         for index, document in enumerate(encoded):
@@ -70,7 +80,7 @@ class Reranker(ABC):
             if is_long and not cuts:
                 raise too_long("document", index, length, room)
             first, second = cut_pair(len(query), len(document), max(0, room - added))
-            pairs.append((query[:first], document[:second], is_long))
+            pairs.append((self.inputs.cut(query, first), self.inputs.cut(document, second), is_long))
         return pairs
 
 
@@ -84,6 +94,7 @@ def _through(layers: Sequence[Layer], vectors: Any) -> list[float]:
 class PairWithOwnHead(Reranker):
     """Sends the pair as ids, takes the pooled vector, and applies the head here."""
 
+    pooling: str
     head: Sequence[Layer]
     second_segment: int
     """What is added to the ids after the first separator: the vocabulary's size in a doubled copy, or 0."""
@@ -95,7 +106,7 @@ class PairWithOwnHead(Reranker):
             parts = [query if item == "A" else document if item == "B" else [int(item)] for item in layout]
             shifts = [self.second_segment * (place >= layout.index("B")) for place in range(len(layout))]
             inputs.append([token + shift for part, shift in zip(parts, shifts, strict=True) for token in part])
-        return _through(self.head, await pooled_by_engine(self.engine, inputs)), sum(map(len, inputs))
+        return await self._through_head(self.head, inputs, self.pooling), sum(map(len, inputs))
 
 
 @dataclass(frozen=True)
@@ -117,7 +128,7 @@ class ByEngine(Reranker):
             texts = (
                 [await client.detokenize(ids) for ids in (query, document)]
                 if is_cut
-                else [request.query, documents[index]]
+                else [self._query_prompt + request.query, documents[index]]
             )
             if (prompt or served.is_vllm) and not served.policy.parse_special:
                 texts = [served.markers.broken_up(text, ZERO_WIDTH_SPACE) for text in texts]
@@ -148,7 +159,7 @@ class YesNo(Reranker):
     async def score(self, request: Rerank, documents: list[str]) -> tuple[list[float], int]:
         inputs = [await self._prompt(request, index, document) for index, document in enumerate(documents)]
         if self.head:
-            return _through(self.head, await pooled_by_engine(self.engine, inputs)), sum(map(len, inputs))
+            return await self._through_head(self.head, inputs, "last"), sum(map(len, inputs))
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._chance_of_yes(ids)) for ids in inputs]

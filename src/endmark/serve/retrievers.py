@@ -1,8 +1,11 @@
 """Chooses how an embedder or reranker is served, before the engine starts, or says why it cannot be."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from endmark.errors import UsageError, WrongResults
 from endmark.gguf import keys
@@ -22,7 +25,15 @@ from endmark.weights import layers
 from endmark.weights.arrays import read_gguf_array
 from endmark.weights.segments import segmented_copy
 
-_SPOILS_SCORES = ("rerank-head-missing", "pooler-dropped", "segments-needed", "pair-layout", "rerank-prompt-missing")
+_log = logging.getLogger("endmark")
+_SPOILS_SCORES = (
+    "rerank-head-missing",
+    "rerank-head-differs",
+    "pooler-dropped",
+    "segments-needed",
+    "pair-layout",
+    "rerank-prompt-missing",
+)
 
 
 @dataclass(frozen=True)
@@ -56,14 +67,20 @@ def embedder_layers(case: Case) -> tuple[list[layers.Layer], bool]:
 
 async def make_embedder(case: Case, engine: Engine, inputs: Inputs, after: tuple[list[layers.Layer], bool]) -> Embedder:
     pooling, source = embedder_pooling(case), case.source
-    if engine.launch is None and not inputs.served.is_vllm:
-        pooling = await _upstream_pooling(case, engine, pooling)
+    has_lengths = True
+    if engine.launch:
+        pooling = engine.launch.pooling or pooling
+    elif not inputs.served.is_vllm:
+        pooling, has_lengths = await _upstream_pooling(case, engine, pooling)
+    if after[0] and not has_lengths:
+        raise WrongResults("vectors", "--upstream normalizes them before the source's layers; give it --pooling none")
     # vLLM runs the source's own modules.
     is_ours = not inputs.served.is_vllm
     return Embedder(
         engine=engine,
         inputs=inputs,
         own_pooling=tuple((case.contract.pooling or "").split("+")) if pooling == "none" and is_ours else (),
+        has_lengths=has_lengths,
         pools_prompt=source.pooling.includes_prompt if source and source.pooling else True,
         layers=after[0] if is_ours else [],
         normalizes=after[1],
@@ -71,21 +88,26 @@ async def make_embedder(case: Case, engine: Engine, inputs: Inputs, after: tuple
     )
 
 
-async def _upstream_pooling(case: Case, engine: Engine, wanted: str) -> str:
+async def _upstream_pooling(case: Case, engine: Engine, wanted: str) -> tuple[str, bool]:
+    """What it is taken to pool by, and whether it leaves a vector its own length."""
     try:
         (rows,) = await token_vectors(engine, [[0, 0]])
     except EngineError as error:
         raise UsageError(f"--upstream gives no vectors: {error}") from error
     if len(rows) > 1:
-        return "none"
+        return "none", True
     # It does not say how it pools. Without a key in the file, its operator has chosen with --pooling.
     if wanted == "none" or case.metadata.pooling not in (None, wanted):
         raise UsageError(f"--upstream may not pool by {case.contract.pooling}; start it with --pooling none")
-    return wanted
+    _log.warning("--upstream does not say how it pools; it must be by %s, or with --pooling none", wanted)
+    return wanted, not np.isclose(np.linalg.norm(rows), 1, rtol=1e-4)
 
 
 def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple[Edit, ...]) -> RerankerSetup:
     tensors, source = case.metadata.tensors, case.source
+    outputs = tensors["cls.output.weight"].shape[1:] if "cls.output.weight" in tensors else ()
+    if not case.contract.prompt and outputs and outputs[0] > 1:
+        raise UsageError(f"this model's head gives {outputs[0]} labels, and nothing says which one means relevant")
     if case.contract.prompt and case.contract.answers:
         if "cls.output.weight" not in tensors or "output.weight" in tensors:
             return RerankerSetup(None, lambda engine, inputs: YesNo(engine, inputs, ()))
@@ -96,12 +118,14 @@ def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple
         pooling, head = own
         shift = len(case.vocabulary) * needs_segments(case)
         copy = segmented_copy(model) if shift else None
-        return RerankerSetup(pooling, lambda engine, inputs: PairWithOwnHead(engine, inputs, head, shift), copy)
+        return RerankerSetup(
+            pooling, lambda engine, inputs: PairWithOwnHead(engine, inputs, pooling, head, shift), copy
+        )
     elif not is_upstream and case.contract.pair and _has_whole_bert_head(case):
         names = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
         head = layers.bert_head(*(read_gguf_array(model, name) if name in tensors else None for name in names))
         head += [layers.score_activation(source)] if source else []
-        return RerankerSetup("cls", lambda engine, inputs: PairWithOwnHead(engine, inputs, head, 0))
+        return RerankerSetup("cls", lambda engine, inputs: PairWithOwnHead(engine, inputs, "cls", head, 0))
     activation = [layers.score_activation(source)] if source and not case.contract.prompt else []
 
     def by_engine(engine: Engine, inputs: Inputs) -> Reranker:
@@ -115,7 +139,8 @@ def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple
 
 def _has_whole_bert_head(case: Case) -> bool:
     has_both = {"cls.weight", "cls.output.weight"} <= case.metadata.tensors.keys()
-    return case.metadata.architecture == "bert" and has_both and not needs_segments(case)
+    uses_tanh = case.metadata.architecture == "bert" and not (case.source and case.source.model_type == "distilbert")
+    return uses_tanh and has_both and not needs_segments(case)
 
 
 def _refuse_wrong_scores(case: Case, profile: str, overrides: tuple[Edit, ...], is_upstream: bool) -> None:

@@ -54,6 +54,7 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
     pooling = retrievers.embedder_pooling(case) if after_pooling else setup.pooling if setup else None
     launch = None
     if path and pooling:
+        pooling = launching.engine_pooling(case, profile, pooling)
         launch = launching.for_vectors(case, (setup and setup.copy) or path, options, pooling, overrides)
     elif path:
         launch = launching.for_generation(case, path, options, profile, overrides)
@@ -65,7 +66,7 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
         limit = engine.survey.context - (launching.is_causal(case) and not served.is_vllm)
         if not case.generates:
             limit = min(limit, launching.trained_context(case), options.context or limit)
-        inputs = Inputs(served, encoder, tokenizer, limit)
+        inputs = Inputs(served, encoder, tokenizer, None if case.generates else case.source, limit)
         session = Session(case.kind, engine, served, encoder, inputs)
         if setup:
             session.reranker = setup.build(engine, inputs)

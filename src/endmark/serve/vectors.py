@@ -28,22 +28,25 @@ async def token_vectors(engine: Engine, inputs: Sequence[Sequence[int]]) -> list
     return [_finite(np.array(entry["embedding"], dtype=np.float32)) for entry in entries]
 
 
-async def pooled_here(
-    engine: Engine, inputs: Sequence[Sequence[int]], modes: Sequence[str], skipped: Sequence[int]
+async def pooled(
+    engine: Engine, inputs: Sequence[Sequence[int]], modes: Sequence[str], skipped: Sequence[int] = ()
 ) -> Array:
-    """`skipped` is the number of tokens at the start of each input that take no part."""
+    """By `modes`, or without any by the engine. `skipped` counts each input's first tokens that take no part."""
+    if not modes:
+        return await pooled_by_engine(engine, inputs)
+    skipped = skipped or [0] * len(inputs)
     size = max(1, _TOKENS_PER_CALL // max(map(len, inputs)))
-    pooled: list[Array] = []
+    vectors: list[Array] = []
     for start in range(0, len(inputs), size):
         for rows, skip in zip(await token_vectors(engine, inputs[start : start + size]), skipped[start:], strict=False):
-            pooled.append(np.concatenate([_pool(rows, mode, min(skip, len(rows) - 1)) for mode in modes]))
-    return np.stack(pooled)
+            vectors.append(np.concatenate([_pool(rows, mode, min(skip, len(rows) - 1)) for mode in modes]))
+    return np.stack(vectors)
 
 
 def _pool(all_rows: Array, mode: str, skip: int) -> Array:
     rows = all_rows[skip:]
     weights = np.arange(skip + 1, len(all_rows) + 1, dtype=np.float32)
-    pooled = {
+    ways = {
         "cls": lambda: rows[0],
         "last": lambda: rows[-1],
         "max": lambda: rows.max(axis=0),
@@ -51,7 +54,7 @@ def _pool(all_rows: Array, mode: str, skip: int) -> Array:
         "mean_sqrt_len_tokens": lambda: rows.sum(axis=0) / np.sqrt(len(rows)),
         "weightedmean": lambda: weights @ rows / weights.sum(),
     }
-    return np.asarray(pooled[mode](), dtype=np.float32)
+    return np.asarray(ways[mode](), dtype=np.float32)
 
 
 def _finite(vectors: Array) -> Array:

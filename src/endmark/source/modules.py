@@ -23,6 +23,8 @@ class Dense(NamedTuple):
     outputs: int
     has_bias: bool
     activation: str
+    adds_input: bool
+    is_per_token: bool
 
 
 class Prompts(NamedTuple):
@@ -30,6 +32,10 @@ class Prompts(NamedTuple):
 
     named: Mapping[str, str]
     default: str | None
+
+    @property
+    def default_text(self) -> str:
+        return self.named.get(self.default or "", "")
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,9 @@ def _module(files: Files, entry: Node) -> Module:
     config = read_json(files, folder + "config.json")
     sizes = config["in_features"].get(int, 0), config["out_features"].get(int, 0)
     activation = class_name(config["activation_function"].get(str, "Tanh"))
-    return Module(kind, folder, Dense(*sizes, config["bias"].get(bool, True), activation))
+    has_bias, adds_input = config["bias"].get(bool, True), config["use_residual"].get(bool, False)
+    is_per_token = config["module_input_name"].value == "token_embeddings"
+    return Module(kind, folder, Dense(*sizes, has_bias, activation, adds_input, is_per_token))
 
 
 def class_name(path: str) -> str:

@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 
 from endmark.contract import Evidence, Kind
 from endmark.errors import SourceError
+from endmark.source.encoding import Encoding, read_encoding
 from endmark.source.files import Files, Node, read_json, read_text
 from endmark.source.modules import Module, Pooling, Prompts, class_name, read_modules, read_pooling, read_prompts
 from endmark.source.tokens import SourceTokens, read_tokens
 from endmark.source.wrapping import Wrapping, read_wrapping
 
-_NO_LENGTH_LIMIT = 1 << 31
 # Any one of these makes a folder a source model.
 SOURCE_FILES = (
     "tokenizer.json",
@@ -40,11 +40,9 @@ class Source:
     modules: tuple[Module, ...]
     pooling: Pooling | None
     prompts: Prompts
-    max_length: int | None
-    """Where sentence-transformers cuts an input."""
-    lowercases: bool
-    normalizes_text: bool
-    """Whether the tokenizer has BERT's normalizer, which llama.cpp follows only in part."""
+    encoding: Encoding
+    dimensions: int | None
+    """Where sentence-transformers cuts a vector."""
     score_activation: str
     declared: tuple[Kind, Evidence] | None
     """The kind that the files state. A language model states none, as embedders are saved the same way."""
@@ -88,7 +86,6 @@ def read_source(files: Files) -> Source:
     sizes = {key: (text_config[key] or config[key]).value for key in size_keys}
     library_config = read_json(files, "config_sentence_transformers.json")
     module_config = read_json(files, f"{folder}sentence_bert_config.json")
-    lengths = (module_config["max_seq_length"].value, tokenizer_config["model_max_length"].value)
     activation = (
         library_config["activation_fn"]
         or config["sentence_transformers"]["activation_fn"]
@@ -108,9 +105,8 @@ def read_source(files: Files) -> Source:
         modules=modules,
         pooling=read_pooling(files, modules),
         prompts=read_prompts(library_config),
-        max_length=next((n for n in lengths if isinstance(n, int) and 0 < n < _NO_LENGTH_LIMIT), None),
-        lowercases=module_config["do_lower_case"].get(bool, False),
-        normalizes_text=tokenizer["normalizer"]["type"].value == "BertNormalizer",
+        encoding=read_encoding(tokenizer, tokenizer_config, module_config, tokens),
+        dimensions=max(0, library_config["truncate_dim"].get(int, 0)) or None,
         score_activation=class_name(
             activation.get(str, "Sigmoid" if len(config["id2label"].get(dict, {})) == 1 else "Identity")
         ),

@@ -9,6 +9,7 @@ import numpy as np
 from endmark.errors import SourceError
 from endmark.gguf import keys
 from endmark.loading.tensors import Safetensors
+from endmark.source.modules import Dense
 from endmark.source.reader import Source
 from endmark.text import excerpt
 from endmark.weights.arrays import Array, as_array
@@ -62,6 +63,15 @@ def _linear(weights: Safetensors, name: str) -> Layer:
     return _affine(name, as_array(weights.read(f"{name}.weight")), bias)
 
 
+def _dense(source: Source, folder: str, dense: Dense) -> Layer:
+    weights = Safetensors(source.files, folder)
+    linear, activation = _linear(weights, "linear"), _activation(source, dense.activation)
+    if not dense.adds_input:
+        return lambda vectors: activation(linear(vectors))
+    shortcut = _ACTIVATIONS["Identity"] if dense.inputs == dense.outputs else _linear(weights, "residual")
+    return lambda vectors: activation(linear(vectors)) + shortcut(vectors)
+
+
 def _layer_norm(weights: Safetensors) -> Layer:
     scale, shift = (as_array(weights.read(f"norm.{name}")) for name in ("weight", "bias"))
     scaled = _affine("norm", np.diag(scale.ravel()), shift)
@@ -88,11 +98,10 @@ def after_pooling(source: Source, skip_dense: bool) -> tuple[list[Layer], bool]:
             layers.append(normalized)
         elif module.type == "LayerNorm":
             layers.append(_layer_norm(Safetensors(source.files, module.folder)))
+        elif module.dense and module.dense.is_per_token:
+            raise SourceError(f"{source.name}: a Dense module on each token's vector is not supported")
         elif module.dense and not skip_dense:
-            layers += [
-                _linear(Safetensors(source.files, module.folder), "linear"),
-                _activation(source, module.dense.activation),
-            ]
+            layers.append(_dense(source, module.folder, module.dense))
         elif module.type not in ("Transformer", "Pooling", "Dense", "Dropout"):
             raise SourceError(f"{source.name}: the module {excerpt(module.type)} is not supported")
     normalizes = layers[-1:] == [normalized]
