@@ -1,5 +1,6 @@
 """Plain llama-server b9222, `endmark serve --source` on that build, and sentence-transformers, on the same inputs."""
 
+import statistics
 import time
 
 import numpy as np
@@ -40,7 +41,8 @@ def compare(repo, precision):
             agreement = [f"cosine {cosines(embed(s, INPUTS), right).min():.4f}" for s in (plain, ours)]
             work = [lambda s=s: embed(s, PASSAGES[:4] * 3) for s in (plain, ours)]
             work.append(lambda: reference.encode(PASSAGES[:4] * 3))
-        ratios = [f"{ratio:.2f}" for ratio, _ in in_turns(5, *(lambda w=w: rate(w) for w in work))]
+        rates = in_turns(15, *(lambda w=w: rate(w) for w in work))
+    ratios = [f"{statistics.median(each[number] / each[0] for each in rates):.2f}" for number in (1, 2)]
     print("|", " | ".join([f"{repo.partition('/')[2]}, {precision}", *agreement, *ratios]), "|", flush=True)
 
 

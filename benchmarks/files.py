@@ -61,7 +61,7 @@ def copying(folder):
         "check": [ENDMARK, "check", heavy],
         "small": [ENDMARK, "fix", folder / "plain.gguf", "-o", output],
     }
-    costs = side_by_side(commands, runs=5, before=lambda _: output.unlink(missing_ok=True))
+    costs = side_by_side(commands, runs=9, before=lambda _: output.unlink(missing_ok=True))
     fix, copy = costs["fix"], costs["cp"]
     ratio = (fix.wall - costs["check"].wall) / copy.wall
     row("(`fix -o` less one `check`) / `cp`, wall time, 4 GiB", f"{ratio:.2f} (`cp`: {copy.wall:.1f} s)", "1.2")

@@ -12,7 +12,7 @@ from support.real_models import MINILM, SMOL, converted
 from support.texts import PASSAGES
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me a story."}], "temperature": 0, "stream": True}
-TOKENS = 24
+TOKENS = 16
 
 
 def streamed(server, tokens, **fields):
@@ -26,24 +26,29 @@ def streamed(server, tokens, **fields):
 
 
 def in_turns(rounds, *measures):
-    """The median of each measure's ratio to the first in the same round, and of its difference from it."""
+    """The results of each round. The order turns, so that no measure always comes first."""
     results = []
     for first in range(rounds):
         order = [(first + step) % len(measures) for step in range(len(measures))]
         results.append({number: measures[number]() for number in order})
-    return [
-        (statistics.median(r[n] / r[0] for r in results), statistics.median(r[n] - r[0] for r in results))
-        for n in range(1, len(measures))
-    ]
+    return results
+
+
+def ratio(results, number):
+    """The median ratio to the first measure in the same round, with its 95% interval by order statistics."""
+    ratios = sorted(each[number] / each[0] for each in results)
+    low = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return f"{statistics.median(ratios):.3f} ({ratios[low]:.3f} to {ratios[-1 - low]:.3f})"
 
 
 def generating(engine, server):
     # An id that the model will not choose puts the request on the path by ids.
     ways = (engine, {}), (server, {}), (server, {"stop_token_ids": [16]})
-    speeds = in_turns(45, *(lambda s=s, f=f: streamed(s, TOKENS, **f)[1] for s, f in ways))
+    speeds = in_turns(120, *(lambda s=s, f=f: streamed(s, TOKENS, **f)[1] for s, f in ways))
     delays = in_turns(21, *(lambda s=s, f=f: streamed(s, 2, **f)[0] for s, f in ways))
-    for path, (ratio, _), (_, delay) in zip(("pass through", "by ids"), speeds, delays, strict=True):
-        row(f"Streamed tokens per second, {path}", f"{ratio:.2f}", "0.97")
+    for number, path in enumerate(("pass through", "by ids"), start=1):
+        delay = statistics.median(each[number] - each[0] for each in delays)
+        row(f"Streamed tokens per second, {path}", ratio(speeds, number), "0.97")
         row(f"Added time to the first token, {path}", f"{delay * 1000:.1f} ms", "10 ms")
 
 
@@ -54,11 +59,11 @@ def embedding(engine, server):
         return 1 / (time.perf_counter() - start)
 
     for what, inputs, rounds in (
-        ("32 sentences", PASSAGES[:4] * 8, 15),
-        ("one paragraph", " ".join(PASSAGES[:4] * 2), 41),
+        ("32 sentences", PASSAGES[:4] * 8, 41),
+        ("one paragraph", " ".join(PASSAGES[:4] * 2), 201),
     ):
-        ((ratio, _),) = in_turns(rounds, *(lambda t=target, i=inputs: rate(t, i) for target in (engine, server)))
-        row(f"Embedding throughput, {what} a request", f"{ratio:.2f}", "0.9")
+        rates = in_turns(rounds, *(lambda t=target, i=inputs: rate(t, i) for target in (engine, server)))
+        row(f"Embedding throughput, {what} a request", ratio(rates, 1), "0.9")
 
 
 def memory(server):

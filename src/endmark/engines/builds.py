@@ -44,8 +44,6 @@ class Build:
     reads_suppress: bool = False
     can_keep_case: bool = False
     """Whether a key stops WordPiece from lowercasing."""
-    gives_raw_vectors: bool = False
-    """Whether llama-server can leave a pooled vector at its own length."""
     reads_pair_keys: bool = False
     """Whether flags and a rerank prompt shape a pair. Before, it was always BOS A EOS SEP B EOS."""
 
@@ -122,7 +120,6 @@ B9222 = replace(
     spares_harmony_end=True,
     spares_s_beside=("<|tool_response>",),
     reads_pair_keys=True,
-    gives_raw_vectors=True,
 )
 
 # Commit f5e6915c2, December 2026.

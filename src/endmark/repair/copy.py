@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeAlias
 
 from endmark.errors import ModelError, WriteError, reason
 from endmark.locate.location import Stream
+from endmark.repair import blocks
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the amount done and the total."""
@@ -50,6 +51,9 @@ def require_space(target: Path, size: int) -> None:
 def copy_bytes(source: Stream, start: int, size: int, output: BinaryIO, progress: Progress | None) -> None:
     output.flush()
     done, base = 0, output.tell()
+    if size > _KERNEL_CHUNK:
+        # Reserved blocks make up for the data's shift against page boundaries, which `cp` does not have.
+        blocks.fallocate(output, blocks.RESERVE, base, size)
     in_kernel = hasattr(os, "copy_file_range")
     while done < size:
         source.seek(start + done)

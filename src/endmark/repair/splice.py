@@ -1,6 +1,5 @@
 """Replaces what comes before a file's data, by the cheapest means that the file system has."""
 
-import errno
 import os
 import shutil
 import sys
@@ -9,14 +8,11 @@ from typing import BinaryIO, Literal
 
 from endmark.errors import InPlaceRefused
 from endmark.locate.location import beside
+from endmark.repair import blocks
 from endmark.repair.copy import Progress, copy_bytes, require_space
 from endmark.repair.record import create_like, sync, sync_folder
 
 Method = Literal["overwritten", "resized", "copied"]
-
-_COLLAPSE_RANGE = 0x08
-_INSERT_RANGE = 0x20
-_UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 
 def block_size(model: Path) -> int:
@@ -40,18 +36,7 @@ def replace_header(model: Path, file: BinaryIO, header: bytes, data_size: int, p
 
 def _resize(file: BinaryIO, growth: int) -> bool:
     """Add or drop whole blocks at the start of the file, as ext4 and XFS can."""
-    if sys.platform != "linux":
-        return False
-    import ctypes
-
-    library = ctypes.CDLL(None, use_errno=True)
-    fallocate = getattr(library, "fallocate64", None) or library.fallocate
-    fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-    if fallocate(file.fileno(), _INSERT_RANGE if growth > 0 else _COLLAPSE_RANGE, 0, abs(growth)) == 0:
-        return True
-    if (code := ctypes.get_errno()) in _UNSUPPORTED:
-        return False
-    raise OSError(code, os.strerror(code))
+    return blocks.fallocate(file, blocks.INSERT if growth > 0 else blocks.COLLAPSE, 0, abs(growth))
 
 
 def _copy_and_rename(

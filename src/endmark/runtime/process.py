@@ -24,13 +24,14 @@ _USUAL_SLOTS = 4
 _SPARE_HTTP_THREADS = 8
 
 
-def installed_build() -> int | None:
-    """The build number of the llama-server on PATH."""
+def installed_server_always_normalizes() -> bool:
+    """Asked of its help, because a build from a shallow clone, such as conda-forge's, has a meaningless number."""
     with suppress(OSError, subprocess.TimeoutExpired):
-        printed = subprocess.run(["llama-server", "--version"], capture_output=True, timeout=60)
-        if number := re.search(rb"version: b?(\d+)", printed.stdout + printed.stderr):
-            return int(number[1])
-    return None
+        return (
+            b"--embd-normalize"
+            not in subprocess.run(["llama-server", "--help"], capture_output=True, timeout=60).stdout
+        )
+    return True
 
 
 class EngineProcess:

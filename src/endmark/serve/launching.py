@@ -1,5 +1,6 @@
 """How an engine must be started for a model. No I/O."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from endmark.gguf import keys
@@ -25,21 +26,17 @@ def trained_context(case: Case) -> int:
     return case.metadata.integer(f"{case.metadata.architecture}.context_length") or _DEFAULT_CONTEXT
 
 
-def key_overrides(case: Case, profile: str) -> tuple[Edit, ...]:
+def key_overrides(case: Case, builds: Sequence[str]) -> tuple[Edit, ...]:
     """The part of a repair that `--override-kv` can express."""
-    edits = plan_repair(case.facts, [profile]).edits
+    edits = plan_repair(case.facts, builds).edits
     return tuple(edit for edit in edits if edit.value and edit.key in (*keys.ID_SLOTS, *keys.FLAGS))
 
 
-def for_generation(case: Case, path: Path, options: EngineOptions, profile: str, overrides: tuple[Edit, ...]) -> Launch:
-    lacks_a_stop = not case.view(profile, overrides).sure_stops.issuperset(case.contract.stop)
+def for_generation(
+    case: Case, path: Path, options: EngineOptions, builds: Sequence[str], overrides: tuple[Edit, ...]
+) -> Launch:
+    lacks_a_stop = not all(case.view(build, overrides).sure_stops.issuperset(case.contract.stop) for build in builds)
     return Launch(model=path, context=options.context, slots=options.slots, overrides=overrides, special=lacks_a_stop)
-
-
-def engine_pooling(case: Case, profile: str, wanted: str) -> str:
-    """An old build normalizes what it pools, which spoils any layer after it, so there we pool."""
-    loaded = case.view(profile).loaded
-    return "none" if wanted != "rank" and loaded and not loaded.build.gives_raw_vectors else wanted
 
 
 def for_vectors(case: Case, path: Path, options: EngineOptions, pooling: str, overrides: tuple[Edit, ...]) -> Launch:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from endmark.contract import Kind
-from endmark.engines.profiles import engine_for_build
+from endmark.engines.profiles import LLAMA_CPP, OLDER_BUILDS
 from endmark.errors import SourceInPlaceOfGguf
 from endmark.loading.models import Model, local_path
 from endmark.rules.case import Case
 from endmark.runtime.engine import Engine, connect
-from endmark.runtime.process import installed_build
+from endmark.runtime.process import installed_server_always_normalizes
 from endmark.runtime.settings import EngineOptions
 from endmark.serve import launching, retrievers
 from endmark.serve.embedding import Embedder
@@ -44,9 +44,10 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
     if model.location is None:
         raise SourceInPlaceOfGguf(model.name)
     path = None if backend == "upstream" else local_path(model)
-    can_override = backend == "llama-server"
-    profile = engine_for_build(installed_build() if can_override else None)
-    overrides = launching.key_overrides(case, profile) if can_override else ()
+    is_installed = backend == "llama-server"
+    # An installed llama-server may be any build, whatever number it gives.
+    builds = (LLAMA_CPP, *OLDER_BUILDS) if is_installed else (LLAMA_CPP,)
+    overrides = launching.key_overrides(case, builds) if is_installed else ()
 
     tokenizer = None if case.generates else source_tokenizer(case.facts.source, policy.parse_special)
     after_pooling = retrievers.embedder_layers(case) if case.kind == "embedding" else None
@@ -54,10 +55,11 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
     pooling = retrievers.embedder_pooling(case) if after_pooling else setup.pooling if setup else None
     launch = None
     if path and pooling:
-        pooling = launching.engine_pooling(case, profile, pooling)
+        if pooling != "rank" and is_installed and installed_server_always_normalizes():
+            pooling = "none"  # Any layer after the pooling needs the vector's own length, so we pool.
         launch = launching.for_vectors(case, (setup and setup.copy) or path, options, pooling, overrides)
     elif path:
-        launch = launching.for_generation(case, path, options, profile, overrides)
+        launch = launching.for_generation(case, path, options, builds, overrides)
 
     async with connect(case, backend, options, launch, case.generates) as engine:
         name = PurePath(model.name).name if model.location.path and not model.location.ollama else model.name
