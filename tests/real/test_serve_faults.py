@@ -1,6 +1,7 @@
 """`endmark serve` under load and faults."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -72,8 +73,10 @@ def test_a_hang_up_cancels_the_generation(stream):
 
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])
-def test_a_dead_engine_is_an_error_and_is_restarted_and_none_outlives_us(engine):
-    with smol(engine=engine) as server:
+def test_a_dead_engine_is_an_error_and_is_restarted_and_none_outlives_us(tmp_path, engine):
+    model = Path(shutil.copy(converted(SMOL, "q8_0"), tmp_path))
+    with endmark_server(model, "-c", 2048, engine=engine) as server:
+        away = model.rename(tmp_path / "away")  # Keeps the engine down until that has been seen.
         ours = psutil.Process(server.process.pid)
         with server.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as reply:
             lines = reply.iter_lines()
@@ -82,6 +85,7 @@ def test_a_dead_engine_is_an_error_and_is_restarted_and_none_outlives_us(engine)
             last = [line for line in lines if line][-1]
         assert json.loads(last.removeprefix("data: "))["error"]["code"] == 502
         assert server.post("/v1/completions", json=LONG).status_code in (502, 503)
+        away.rename(model)
         wait_for(lambda: server.get("/health").status_code == 200)
         assert server.post("/v1/completions", json=LONG | {"max_tokens": 1}).status_code == 200
         children = ours.children(recursive=True)

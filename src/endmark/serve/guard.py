@@ -24,13 +24,22 @@ class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None, max_requests: int) -> None:
         self._app = app
         self._key = api_key.encode() if api_key else None
-        self._free = max_requests
+        self._max_requests = max_requests
+        self._held: set[object] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        self._free -= 1
+        place = object()
+        self._held.add(place)
+
+        async def send_and_leave(message: Message) -> None:
+            # The client may ask again as soon as it has the reply's end, before this call has returned.
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                self._held.discard(place)
+            await send(message)
+
         try:
             self._admit(headers)
             body = await _read_body(receive)
@@ -39,11 +48,11 @@ class Guard:
                 others = [entry for entry in scope["headers"] if entry[0] != b"content-type"]
                 scope = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
             if body is not None:
-                await self._until_hang_up(scope, body, receive, send)
+                await self._until_hang_up(scope, body, receive, send_and_leave)
         except Refusal as refusal:
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal)(scope, receive, send_and_leave)
         finally:
-            self._free += 1
+            self._held.discard(place)
 
     def _admit(self, headers: Headers) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -52,7 +61,7 @@ class Guard:
             raise Refusal("the API key is missing or wrong", status=401)
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large()
-        if self._free < 0:
+        if len(self._held) > self._max_requests:
             raise Refusal("too many requests are waiting; try again shortly", status=429)
 
     async def _until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
