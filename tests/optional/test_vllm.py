@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from support.command import run, run_json
 from support.engines import CACHE, endmark_server, free_port, running
 from support.hub import OLD_COMMIT, Hub
-from support.real_models import SMOL, converted, editable_copy
+from support.real_models import MINILM, MS_MARCO, SMOL, converted, editable_copy, snapshot
+from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
 
 PYTHON = CACHE / "vllm" / "bin" / "python"
 ENV = {
@@ -38,9 +40,9 @@ def folder(tmp_path_factory):
 
 
 @contextmanager
-def vllm(arguments, log, env=None):
+def vllm(arguments, log, env=None, context=512):
     port = free_port()
-    cpu = ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--max-model-len", 512, "--enforce-eager"]
+    cpu = ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--max-model-len", context, "--enforce-eager"]
     command = [PYTHON, Path(__file__).with_name("cpu_patches.py"), "serve", *arguments, *cpu]
     with log.open("w") as output:
         options = {"env": os.environ | ENV | (env or {}), "stdout": output, "stderr": output, "seconds": 900}
@@ -113,3 +115,21 @@ for options in json.loads(sys.argv[1]):
         printed[-3000:]
     )
     assert ("EOS was None" in printed, printed.count("runs as before"), hub.sent < 10 << 20) == (True, 1, True)
+
+
+def test_an_embedder_behind_serve(tmp_path):
+    texts, model = list(TEXTS.values()), converted(MINILM, "f16")
+    right = SentenceTransformer(str(snapshot(MINILM)), device="cpu").encode(texts)
+    with vllm([snapshot(MINILM), "--runner", "pooling"], tmp_path / "log", context=256) as engine:
+        print(">> vLLM:", run("probe", engine.url, "--model", model).stdout)
+        with endmark_server(model, "--source", MINILM, "--upstream", engine.url, "--truncate") as server:
+            assert cosines(embed(server, texts), right).min() > 0.999
+
+
+def test_a_reranker_behind_serve(tmp_path):
+    right = CrossEncoder(str(snapshot(MS_MARCO)), device="cpu").predict([(QUERIES[0], text) for text in PASSAGES])
+    with (
+        vllm([snapshot(MS_MARCO), "--runner", "pooling"], tmp_path / "log") as engine,
+        endmark_server(converted(MS_MARCO), "--source", MS_MARCO, "--upstream", engine.url, "--truncate") as server,
+    ):
+        assert abs(rerank(server, QUERIES[0], PASSAGES) - right).max() < 0.05

@@ -168,6 +168,9 @@ def test_layers_that_cannot_be_applied_are_refused(tmp_path):
 
     per_token = save("tokens", modules.Dense(384, 8, module_input_name="token_embeddings"), modules.Pooling(8))
     assert_refused(run(*per_token), "Dense module on each token")
+    three = [modules.Pooling(384), modules.Dense(384, 3, module_output_name="scores")]
+    CrossEncoder(modules=[modules.Transformer(str(snapshot(MINILM))), *three]).save(str(tmp_path / "labels"))
+    assert_refused(run(*per_token[:-1], tmp_path / "labels"), "gives 3 labels")
     with llama_server(converted(MINILM), "--embeddings", build="b5649") as engine:
         result = run(*save("dense", modules.Pooling(384), modules.Dense(384, 8)), "--upstream", engine.url)
     assert (result.returncode, "vectors would be wrong" in result.stderr) == (2, True)

@@ -220,9 +220,11 @@ class TestPrefix:
         assert bench.repair(model, source=source) == {}
 
     def test_unwanted_is_a_doubt_for_llama_3_with_its_first_tokenizer(self, bench):
-        model = Model("<b>", "<e>", bos="<b>", eos="<e>", pre="llama-bpe", add_bos=True)
+        model = Model("<b>", "<e>", bos="<b>", eos="<e>", pre="llama-bpe")
         source = bench.source(model, eos_token="<e>")
-        assert bench.findings(model, source=source) == {"prefix-unwanted": "warning"}
+        assert bench.findings(model, source=source, engines=["llama.cpp", "transformers"]) == {
+            "prefix-unwanted": "warning"
+        }
         assert (bench.repair(model, source=source), bench.contract(model, source=source).prefix) == ({}, (259,))
 
     def test_missing_is_a_doubt_where_transformers_4_added_it(self, bench):

@@ -42,29 +42,35 @@ class TestSuffix:
         assert bench.repair(model, source=bench.source(model, pooling="lasttoken")) == {"add_eos_token": False}
 
     @pytest.mark.parametrize(
-        ("name", "parts"),
+        "parts",
         [
             pytest.param(
-                "other",
                 {"add_eos_token": True, "add_bos_token": False, "tokenizer_class": "LlamaTokenizer"},
                 id="e5-mistral",
             ),
             pytest.param(
-                "other",
                 {"add_eos_token": True, "tokenizer_class": "Qwen2Tokenizer", "auto_map": {"AutoTokenizer": ["a.B"]}},
                 id="gte-Qwen2",
             ),
-            pytest.param("Qwen3 Embedding", {}, id="a known family with an early tokenizer"),
         ],
     )
-    def test_a_source_that_appends_nothing_against_other_evidence_is_a_doubt(self, bench, name, parts):
+    def test_a_source_that_appends_nothing_against_other_evidence_is_a_doubt(self, bench, parts):
         for adds, rule, suffix in (True, "suffix-unwanted", (259,)), (False, "suffix-missing", ()):
-            model = qwen3_embedding(name=name, add_eos=adds)
+            model = qwen3_embedding(name="other", add_eos=adds)
             source = bench.source(model, pooling="lasttoken", **parts)
             assert bench.findings(model, source=source) == {rule: "warning"}
             assert bench.contract(model, source=source).suffix == suffix
             assert bench.repair(model, source=source) == {}
             assert bench.findings(model, source=source, overrides={"add_eos_token": adds}) == {}
+
+    def test_a_known_family_with_its_early_tokenizer(self, bench):
+        source = bench.source(qwen3_embedding(), pooling="lasttoken")
+        assert bench.findings(qwen3_embedding(add_eos=True), source=source) == {}
+        assert bench.errors(qwen3_embedding(eos="<|im_end|>", add_eos=True), source=source) == {"suffix-wrong"}
+        model = qwen3_embedding(eos="<|im_end|>")
+        assert bench.findings(model, source=source) == {"suffix-missing": "warning"}
+        changed = bench.repair(model, source=source, overrides={"add_eos_token": True})
+        assert changed == {"add_eos_token": True, "eos_token_id": 259, "eot_token_id": 261}
 
     def test_a_plain_language_model_as_the_source_takes_no_suffix_away(self, bench):
         model = qwen3_embedding(name="other", add_eos=True)

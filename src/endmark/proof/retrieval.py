@@ -152,11 +152,7 @@ class Retrieval:
     def _error(self, result: Array, right: Array) -> float:
         if self._case.kind == "reranker":
             return abs(float(result[0] - right[0]))
-        return (
-            1 - float(np.prod(normalized(np.stack([result, right])), axis=0).sum())
-            if result.shape == right.shape
-            else 1
-        )
+        return 1 - float(np.prod(normalized(np.stack([result, right])), axis=0).sum())
 
     def _judge(
         self,
@@ -173,6 +169,8 @@ class Retrieval:
                 return Outcome(
                     name, "skip" if name.endswith(_LONG) else "fail", f"the engine refuses the input: {result}"
                 )
+            if result.shape != right[text].shape:
+                return Outcome(name, "fail", f"the engine gives {result.size} numbers, and {peer} {right[text].size}")
             errors[text] = self._error(result, right[text])
         is_quantized = any(tensor.type not in _FLOAT_TYPES for tensor in self._case.metadata.tensors.values())
         worst = max(errors, key=errors.__getitem__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from endmark.contract import Contract, Evidence, Kind, Pair
+from endmark.contract import GENERATORS, Contract, Evidence, Kind, Pair
 from endmark.engines.builds import NEWEST
 from endmark.engines.llama_cpp import applied_contract
 from endmark.gguf import keys
@@ -65,8 +65,8 @@ def _against_silence(facts: Facts, kind: Kind, end: End, by_keys: tuple[int, ...
         return f"{facts.family.name} models need a token there"
     if not by_keys:
         return None
-    if not facts.source.named:
-        return "that file only lies beside the GGUF"
+    if not facts.source.named and kind not in GENERATORS:
+        return "that file only lies beside the GGUF, and counts in full only as --source"
     if end == "prefix" and NEWEST.flags_by_pre.get(facts.metadata.text(keys.PRE_TOKENIZER)) == keys.ADD_BOS:
         return "other models with this vocabulary need the BOS"
     if end == "suffix" and kind == "embedding" and facts.stated.pooling == "last" and not source.pooling:
@@ -90,8 +90,8 @@ def _known_end(facts: Facts, kind: Kind, end: End) -> Wrapped | None:
         wrapping = facts.source.source.wrapping
         stated: Sequence[SourceToken] | None = getattr(wrapping, end)
         tokens = [token for item in stated or () if (token := facts.source.token(item)) is not None]
-        # Files that merely lie beside a model of a known family are often its parent's.
-        is_heard = bool(stated) or facts.source.named or not texts
+        # A parent's or an early tokenizer lacks a family's token. It counts only if named, and if the keys agree.
+        is_heard = bool(stated) or not texts or (facts.source.named and not getattr(_by_keys(facts), end))
         if stated is not None and len(tokens) == len(stated) and is_heard:
             said = f"{verb} {vocabulary.describe_all(tokens)}"
             return Wrapped(tuple(tokens), [Evidence(wrapping.file, wrapping.key, said)])

@@ -166,8 +166,9 @@ RULES = {
         "and `serve --source` removes it.",
     ),
     "truncation-differs": Rule(
-        "The source cuts long inputs sooner than the engine does.",
-        "The model was measured at `max_seq_length`. This is a note; `serve --source --truncate` cuts there.",
+        "The source cuts long inputs, or its vectors, where the engine does not.",
+        "The model was measured at `max_seq_length` and `truncate_dim`. This is a note; "
+        "`serve --source --truncate` cuts there.",
     ),
     "prompts-dropped": Rule(
         "The source has named prompts, which a GGUF cannot hold.",

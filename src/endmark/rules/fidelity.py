@@ -42,6 +42,15 @@ def check(case: Case, view: View) -> Iterator[Fault]:
             cure="cut inputs yourself, or use `endmark serve --source --truncate`",
             severity="note",
         )
+    if source.dimensions and case.kind == "embedding":
+        yield Fault(
+            rule="truncation-differs",
+            summary="vectors will be longer than the source's",
+            evidence=f"config_sentence_transformers.json: truncate_dim is {source.dimensions}",
+            cure="cut them yourself, or use `endmark serve --source`",
+            severity="note",
+            topic="dimensions",
+        )
     if names := [name for name, text in source.prompts.named.items() if text]:
         yield Fault(
             rule="prompts-dropped",

@@ -21,10 +21,10 @@ def check(case: Case, view: View) -> Iterator[Fault]:
     if loaded and (fault := _text_as_bos(case, view, loaded)):
         yield fault
         return
-    if view.contract.prefix != case.contract.prefix:
+    if doubt := case.resolution.prefix.doubt:
+        yield from _doubted(case, view, doubt) if loaded else ()
+    elif view.contract.prefix != case.contract.prefix:
         yield from _difference(case, view)
-    elif loaded and (doubt := case.resolution.prefix.doubt):
-        yield from _doubted(case, view, doubt)
     if loaded and case.kind == "chat" and case.facts.rendering and not case.facts.rendering.failure:
         yield from _in_chat(case, view)
 

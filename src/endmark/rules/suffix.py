@@ -20,10 +20,10 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         return  # No key stops WordPiece from appending its separator.
     if continues_text and not case.facts.is_overridden(keys.ADD_EOS):
         yield from _on_a_prompt(case, view)
-    elif wanted != actual and (view.loaded or case.resolution.suffix.known):
-        yield _difference(case, view)
     elif doubt := case.resolution.suffix.doubt:
         yield _doubted(case, view, doubt)
+    elif wanted != actual and (view.loaded or case.resolution.suffix.known):
+        yield _difference(case, view)
     elif not wanted and case.contract.pooling == "last" and not case.resolution.suffix.known:
         yield Fault(
             rule="suffix-missing",

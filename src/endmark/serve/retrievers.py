@@ -1,6 +1,7 @@
 """Chooses how an embedder or reranker is served, before the engine starts, or says why it cannot be."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,8 +73,8 @@ async def make_embedder(case: Case, engine: Engine, inputs: Inputs, after: tuple
         pooling = engine.launch.pooling or pooling
     elif not inputs.served.is_vllm:
         pooling, has_lengths = await _upstream_pooling(case, engine, pooling)
-    if after[0] and not has_lengths:
-        raise WrongResults("vectors", "--upstream normalizes them before the source's layers; give it --pooling none")
+    if not has_lengths and (after[0] or not after[1]):
+        raise WrongResults("vectors", "--upstream normalizes them where the source does not; give it --pooling none")
     # vLLM runs the source's own modules.
     is_ours = not inputs.served.is_vllm
     return Embedder(
@@ -105,9 +106,8 @@ async def _upstream_pooling(case: Case, engine: Engine, wanted: str) -> tuple[st
 
 def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple[Edit, ...]) -> RerankerSetup:
     tensors, source = case.metadata.tensors, case.source
-    outputs = tensors["cls.output.weight"].shape[1:] if "cls.output.weight" in tensors else ()
-    if not case.contract.prompt and outputs and outputs[0] > 1:
-        raise UsageError(f"this model's head gives {outputs[0]} labels, and nothing says which one means relevant")
+    if not case.contract.prompt and (labels := _label_count(case)) > 1:
+        raise UsageError(f"this model's head gives {labels} labels, and nothing says which one means relevant")
     if case.contract.prompt and case.contract.answers:
         if "cls.output.weight" not in tensors or "output.weight" in tensors:
             return RerankerSetup(None, lambda engine, inputs: YesNo(engine, inputs, ()))
@@ -135,6 +135,13 @@ def reranker_setup(model: Model, case: Case, is_upstream: bool, overrides: tuple
         return ByEngine(engine, inputs, activation)
 
     return RerankerSetup("rank", by_engine)
+
+
+def _label_count(case: Case) -> int:
+    if head := case.metadata.tensors.get("cls.output.weight"):
+        return math.prod(head.shape[1:])
+    dense = [module.dense for module in (case.source.modules if case.source else ()) if module.dense]
+    return dense[-1].outputs if dense else 1
 
 
 def _has_whole_bert_head(case: Case) -> bool:

@@ -118,6 +118,8 @@ def pair_head(source: Source) -> tuple[str, list[Layer]] | None:
         scores = source.declared and source.declared[0] == "reranker" and source.pooling.name in keys.POOLING_NAMES
         if not scores:
             return None
+        if source.prompts.default_text and not source.pooling.includes_prompt:
+            raise SourceError(f"{source.name}: a reranker that leaves its prompt out of the pooling is not supported")
         layers, normalizes = after_pooling(source, skip_dense=False)
         return source.pooling.name, [*layers, *[normalized] * normalizes, score_activation(source)]
     weights = Safetensors(source.files, source.folder)
