@@ -19,7 +19,6 @@ from endmark.serve.served import Policy
 from endmark.serve.session import Session, open_session
 from endmark.serve.vectors import pooled_by_engine
 from endmark.source.files import Folder
-from endmark.source.modules import Prompts
 from endmark.text import excerpt
 from endmark.weights.arrays import Array
 from endmark.weights.layers import normalized, score_activation
@@ -123,7 +122,7 @@ class Retrieval:
         assert session.embedder is not None
         embedder = session.embedder
         if not as_source:
-            embedder = replace(embedder, inputs=bare, layers=[], prompts=Prompts({}, None))
+            embedder = replace(embedder, inputs=bare, layers=[])
         return dict(
             zip(self._texts, (await embedder.embed(Embedding.model_validate({"input": self._texts})))[0], strict=True)
         )

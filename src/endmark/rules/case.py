@@ -9,6 +9,7 @@ from endmark.engines.profiles import OLLAMA, View, view, with_stop_strings
 from endmark.findings import Severity
 from endmark.gguf.metadata import Edit, Metadata
 from endmark.resolve.facts import Facts
+from endmark.resolve.kind import source_lacks_the_head
 from endmark.resolve.resolution import Resolution, resolve
 from endmark.resolve.turns import Turns
 from endmark.source.reader import Source
@@ -69,6 +70,10 @@ class Case:
     @property
     def source(self) -> Source | None:
         return self.facts.source.source if self.facts.source else None
+
+    @property
+    def source_is_a_parent(self) -> bool:
+        return self.kind == "reranker" and source_lacks_the_head(self.facts)
 
     def view(self, engine: str, edits: Iterable[Edit] = ()) -> View:
         """How `engine` reads the file, after `edits` if any are given."""

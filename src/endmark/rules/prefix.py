@@ -9,6 +9,7 @@ from endmark.gguf.edits import changes, set_flag, set_token
 from endmark.gguf.metadata import Edit
 from endmark.rules import cures
 from endmark.rules.case import Case, Fault
+from endmark.rules.doubts import doubted_end
 from endmark.rules.slots import candidates, refill
 
 
@@ -22,7 +23,8 @@ def check(case: Case, view: View) -> Iterator[Fault]:
         yield fault
         return
     if doubt := case.resolution.prefix.doubt:
-        yield from _doubted(case, view, doubt) if loaded else ()
+        if loaded and _doubt_matters(case, view.contract.prefix):
+            yield doubted_end(case, view, "prefix", doubt)
     elif view.contract.prefix != case.contract.prefix:
         yield from _difference(case, view)
     if loaded and case.kind == "chat" and case.facts.rendering and not case.facts.rendering.failure:
@@ -53,24 +55,9 @@ def _text_as_bos(case: Case, view: View, loaded: Loaded) -> Fault | None:
     )
 
 
-def _doubted(case: Case, view: View, doubt: str) -> Iterator[Fault]:
-    actual = view.contract.prefix
-    if actual and actual != case.turns.opening[:1]:
-        yield Fault(
-            rule="prefix-unwanted",
-            summary="inputs may start with a token that the model never saw",
-            evidence=f"{view.name} prepends {case.vocabulary.describe_all(actual)}; {doubt}",
-            cure="if the model was trained without it: endmark fix --set add_bos_token=false",
-            severity="warning",
-        )
-    elif not actual and case.kind != "chat":
-        yield Fault(
-            rule="prefix-missing",
-            summary="inputs may lack their first token",
-            evidence=f"{view.name} prepends nothing; {doubt}",
-            cure="if the model was trained with it: endmark fix --set add_bos_token=true",
-            severity="warning",
-        )
+def _doubt_matters(case: Case, actual: tuple[int, ...]) -> bool:
+    """Not where the chat template decides how a prompt starts."""
+    return actual != case.turns.opening[:1] if actual else case.kind != "chat"
 
 
 def _difference(case: Case, view: View) -> Iterator[Fault]:

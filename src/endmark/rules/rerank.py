@@ -163,7 +163,7 @@ def _bert_losses(case: Case) -> Iterator[Fault]:
             evidence="BERT's classifier reads the output of pooler.dense, which the converter drops",
             cure=cures.SERVE_WITH_SOURCE,
         )
-    if source and source.model_type == "distilbert" and (case.facts.predicted or "cls.weight" in tensors):
+    if needs_relu(case) and (case.facts.predicted or "cls.weight" in tensors):
         yield Fault(
             rule="rerank-head-differs",
             summary="scores will be wrong",
@@ -177,6 +177,10 @@ def _bert_losses(case: Case) -> Iterator[Fault]:
             evidence="the model tells the document from the query by segment id 1, but the engine always sends 0",
             cure=cures.SERVE_WITH_SOURCE,
         )
+
+
+def needs_relu(case: Case) -> bool:
+    return case.source is not None and case.source.model_type == "distilbert"
 
 
 def needs_segments(case: Case) -> bool:

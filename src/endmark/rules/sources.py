@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from endmark.resolve.kind import source_lacks_the_head
 from endmark.rules.case import Case, Fault
 from endmark.source.matching import MatchedSource
 from endmark.text import excerpt
@@ -19,7 +18,7 @@ def check(case: Case) -> Iterator[Fault]:
     matched = case.facts.source
     if matched is None:
         return
-    if case.kind == "reranker" and source_lacks_the_head(case.facts):
+    if case.source_is_a_parent:
         yield Fault(
             rule="source-disagrees",
             summary="the source may be the model's parent, and was not allowed to change its kind",

@@ -40,13 +40,13 @@ def check(case: Case, view: View) -> Iterator[Fault]:
 
 def _missing(case: Case, view: View) -> list[int]:
     """The ids that must stop and do not, the answer's own end first."""
-    stops, reasons = view.sure_stops, case.resolution.stops.reasons
+    stops = view.sure_stops
     covered = {
         closer.token
         for turns in case.resolution.stops.templates.values()
         for closer in (turns.answer, turns.call)
         if closer and closer.enough & stops
-        if all(reason.file.endswith(" template") for reason in reasons.get(closer.token, ()))
+        if _only_a_template_names(case, closer.token)
     }
     missing = [token for token in case.contract.stop if token not in stops and token not in covered]
     return sorted(missing, key=lambda token: token != _answer_end(case))
@@ -57,8 +57,11 @@ def _may_end_on_its_eos(case: Case, missing: list[int]) -> bool:
     closer, source = case.turns.answer, case.source
     if not (closer and closer.opens_next and missing == [closer.token] and closer.token in case.turns.answer_opening):
         return False
-    reasons = case.resolution.stops.reasons[closer.token]
-    return bool(source and source.end_ids) and all(reason.file.endswith(" template") for reason in reasons)
+    return bool(source and source.end_ids) and _only_a_template_names(case, closer.token)
+
+
+def _only_a_template_names(case: Case, token: int) -> bool:
+    return all(reason.file.endswith(" template") for reason in case.resolution.stops.reasons.get(token, ()))
 
 
 def _answer_end(case: Case) -> int | None:

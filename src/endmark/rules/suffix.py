@@ -9,6 +9,7 @@ from endmark.gguf.metadata import Edit
 from endmark.resolve.families import ENCODER_DECODER_ARCHITECTURES
 from endmark.rules import cures
 from endmark.rules.case import Case, Fault
+from endmark.rules.doubts import doubted_end
 
 
 def check(case: Case, view: View) -> Iterator[Fault]:
@@ -21,7 +22,7 @@ def check(case: Case, view: View) -> Iterator[Fault]:
     if continues_text and not case.facts.is_overridden(keys.ADD_EOS):
         yield from _on_a_prompt(case, view)
     elif doubt := case.resolution.suffix.doubt:
-        yield _doubted(case, view, doubt)
+        yield doubted_end(case, view, "suffix", doubt)
     elif wanted != actual and (view.loaded or case.resolution.suffix.known):
         yield _difference(case, view)
     elif not wanted and case.contract.pooling == "last" and not case.resolution.suffix.known:
@@ -33,20 +34,6 @@ def check(case: Case, view: View) -> Iterator[Fault]:
             cure=cures.NAME_THE_SOURCE,
             severity="warning",
         )
-
-
-def _doubted(case: Case, view: View, doubt: str) -> Fault:
-    actual = view.contract.suffix
-    return Fault(
-        rule="suffix-unwanted" if actual else "suffix-missing",
-        summary="inputs may end with a token that the model never saw"
-        if actual
-        else "inputs may lack their last token",
-        evidence=f"{view.name} appends {case.vocabulary.describe_all(actual)}; {doubt}",
-        cure=f"if the model was trained {'without' if actual else 'with'} it: "
-        f"endmark fix --set add_eos_token={str(not actual).lower()}",
-        severity="warning",
-    )
 
 
 def _edits_for(case: Case, view: View, wanted: tuple[int, ...]) -> tuple[Edit, ...]:

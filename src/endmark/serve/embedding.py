@@ -33,7 +33,6 @@ class Embedder:
     pools_prompt: bool
     layers: Sequence[Layer]
     normalizes: bool
-    prompts: Prompts
 
     async def reply(self, request: Embedding, native: bool) -> Any:
         vectors, tokens = await self.embed(request)
@@ -72,7 +71,8 @@ class Embedder:
         return vectors, sum(map(len, inputs))
 
     def _prompt(self, request: Embedding) -> str:
-        named = self.prompts.named
+        prompts = self.inputs.source.prompts if self.inputs.source else Prompts({}, None)
+        named = prompts.named
         if request.prompt_name is not None:
             if request.prompt_name not in named:
                 known = listed(map(excerpt, named)) or "none; they come from --source"
@@ -82,7 +82,7 @@ class Embedder:
             return named[request.prompt_name]
         if request.task:
             return next((named[name] for name in _PROMPT_NAMES[request.task] if named.get(name)), "")
-        return self.prompts.default_text
+        return prompts.default_text
 
     async def _encoded(self, request: Embedding) -> tuple[list[list[int]], list[int]]:
         """Each input's ids, and how many at its start are not pooled."""

@@ -54,8 +54,12 @@ class Encoder:
         """Text whose markers are meant as tokens, apart from those that were guarded."""
         if self._filler not in text and not self._served.split_markers:
             return (await self._client.tokenize([text], parse_special=True))[0]
-        parts = list(self._markers.split(text))
-        encoded = iter(await self.literal([part.replace(self._filler, "") for part in parts if isinstance(part, str)]))
+        return await self.joined(list(self._markers.split(text)))
+
+    async def joined(self, parts: Sequence[int | str], tokenize: Tokenize | None = None) -> list[int]:
+        """Markers' ids, and between them text that stays text."""
+        texts = [part.replace(self._filler, "") for part in parts if isinstance(part, str)]
+        encoded = iter(await self.literal(texts, tokenize))
         return [token for part in parts for token in (next(encoded) if isinstance(part, str) else [part])]
 
     async def completion(self, parts: Sequence[int | str]) -> list[int]:

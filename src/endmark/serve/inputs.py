@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,26 +26,23 @@ class Inputs:
     limit: int
     """The most tokens that the engine takes."""
 
-    async def encode(self, texts: Sequence[str], prompt: str = "") -> list[list[int]]:
-        """Without prefix or suffix. The `prompt` before each text is the model's own, so its markers are tokens."""
+    async def encode(self, texts: Sequence[str], prompt: str = "", unprompted: Sequence[str] = ()) -> list[list[int]]:
+        """The ids of `texts`, each after `prompt`, and then of `unprompted`, without prefix or suffix.
+
+        The prompt is the model's own, so its markers are tokens.
+        """
         parts = list(self.served.markers.split(prompt))
-        joined = str(parts.pop()) if parts and isinstance(parts[-1], str) else ""
-        start = await self._with_markers(parts)
-        encoded = await self.encoder.untrusted([joined + text for text in texts], self._tokenize)
-        return [start + ids for ids in encoded]
+        tail = str(parts.pop()) if parts and isinstance(parts[-1], str) else ""
+        start = await self.encoder.joined(parts, self._tokenize)
+        encoded = await self.encoder.untrusted([*(tail + text for text in texts), *unprompted], self._tokenize)
+        return [start + ids for ids in encoded[: len(texts)]] + encoded[len(texts) :]
 
     async def tokenize(self, text: str, parse_special: bool) -> list[int]:
         if not parse_special:
             return (await self.encoder.literal([text], self._tokenize))[0]
-        return await (
-            self._with_markers(self.served.markers.split(text)) if self.tokenizer else self.encoder.prompt(text)
-        )
-
-    async def _with_markers(self, parts: Iterable[int | str]) -> list[int]:
-        ids = []
-        for part in parts:
-            ids += (await self.encoder.literal([part], self._tokenize))[0] if isinstance(part, str) else [part]
-        return ids
+        if self.tokenizer:
+            return await self.encoder.joined(list(self.served.markers.split(text)), self._tokenize)
+        return await self.encoder.prompt(text)
 
     @property
     def _tokenize(self) -> Tokenize | None:

@@ -71,8 +71,7 @@ class Reranker(ABC):
         self, request: Rerank, documents: list[str], added: int
     ) -> list[tuple[list[int], list[int], bool]]:
         """The ids of the query and of each document, and whether either was cut. `added` tokens go around them."""
-        (query,) = await self.inputs.encode([request.query], self._query_prompt)
-        encoded = await self.inputs.encode(documents)
+        query, *encoded = await self.inputs.encode([request.query], self._query_prompt, unprompted=documents)
         room, cuts = self.inputs.room(request.truncate)
         pairs = []
         for index, document in enumerate(encoded):

@@ -14,14 +14,13 @@ from endmark.gguf.metadata import Edit
 from endmark.loading.models import Model
 from endmark.rules.case import Case
 from endmark.rules.diagnose import diagnose
-from endmark.rules.rerank import needs_segments
+from endmark.rules.rerank import needs_relu, needs_segments
 from endmark.runtime.client import EngineError
 from endmark.runtime.engine import Engine
 from endmark.serve.embedding import Embedder
 from endmark.serve.inputs import Inputs
 from endmark.serve.reranking import ByEngine, PairWithOwnHead, Reranker, YesNo
 from endmark.serve.vectors import token_vectors
-from endmark.source.modules import Prompts
 from endmark.weights import layers
 from endmark.weights.arrays import read_gguf_array
 from endmark.weights.segments import segmented_copy
@@ -85,7 +84,6 @@ async def make_embedder(case: Case, engine: Engine, inputs: Inputs, after: tuple
         pools_prompt=source.pooling.includes_prompt if source and source.pooling else True,
         layers=after[0] if is_ours else [],
         normalizes=after[1],
-        prompts=source.prompts if source else Prompts({}, None),
     )
 
 
@@ -146,7 +144,7 @@ def _label_count(case: Case) -> int:
 
 def _has_whole_bert_head(case: Case) -> bool:
     has_both = {"cls.weight", "cls.output.weight"} <= case.metadata.tensors.keys()
-    uses_tanh = case.metadata.architecture == "bert" and not (case.source and case.source.model_type == "distilbert")
+    uses_tanh = case.metadata.architecture == "bert" and not needs_relu(case)
     return uses_tanh and has_both and not needs_segments(case)
 
 

@@ -10,7 +10,6 @@ from endmark.contract import Kind
 from endmark.engines.profiles import LLAMA_CPP, OLDER_BUILDS
 from endmark.errors import SourceInPlaceOfGguf
 from endmark.loading.models import Model, local_path
-from endmark.resolve.kind import source_lacks_the_head
 from endmark.rules.case import Case
 from endmark.runtime.engine import Engine, connect
 from endmark.runtime.process import installed_server_always_normalizes
@@ -69,8 +68,8 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
         limit = engine.survey.context - (launching.is_causal(case) and not served.is_vllm)
         if not case.generates:
             limit = min(limit, launching.trained_context(case), options.context or limit)
-        is_parent = case.kind == "reranker" and source_lacks_the_head(case.facts)
-        inputs = Inputs(served, encoder, tokenizer, None if case.generates or is_parent else case.source, limit)
+        source = None if case.generates or case.source_is_a_parent else case.source
+        inputs = Inputs(served, encoder, tokenizer, source, limit)
         session = Session(case.kind, engine, served, encoder, inputs)
         if setup:
             session.reranker = setup.build(engine, inputs)

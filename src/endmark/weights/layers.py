@@ -49,10 +49,14 @@ def _activation(source: Source, name: str) -> Layer:
     return _ACTIVATIONS[name]
 
 
+def _require_width(name: str, vectors: Array, width: int) -> None:
+    if vectors.shape[1] != width:
+        raise SourceError(f"the layer {name} does not take this model's {vectors.shape[1]} dimensions")
+
+
 def _affine(name: str, weight: Array, bias: Array | None) -> Layer:
     def apply(vectors: Array) -> Array:
-        if vectors.shape[1] != weight.shape[-1]:
-            raise SourceError(f"the layer {name} does not take this model's {vectors.shape[1]} dimensions")
+        _require_width(name, vectors, weight.shape[-1])
         return np.asarray(vectors @ np.atleast_2d(weight).T + (0 if bias is None else bias), dtype=np.float32)
 
     return apply
@@ -74,11 +78,12 @@ def _dense(source: Source, folder: str, dense: Dense) -> Layer:
 
 def _layer_norm(weights: Safetensors) -> Layer:
     scale, shift = (as_array(weights.read(f"norm.{name}")) for name in ("weight", "bias"))
-    scaled = _affine("norm", np.diag(scale.ravel()), shift)
 
     def apply(vectors: Array) -> Array:
+        _require_width("norm", vectors, scale.size)
         centred = vectors - vectors.mean(axis=1, keepdims=True)
-        return scaled(centred / np.sqrt(vectors.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON))
+        spread = np.sqrt(vectors.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON)
+        return np.asarray(centred / spread * scale.ravel() + shift, dtype=np.float32)
 
     return apply
 
