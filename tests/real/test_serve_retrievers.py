@@ -146,6 +146,24 @@ def test_assembled_models(tmp_path, name, engine):
         assert server.post("/v1/embeddings", json={"input": "a", "prompt_name": "x"}).status_code == 400
 
 
+@pytest.mark.parametrize(
+    ("arguments", "engine", "slots"),
+    [
+        (["--parallel", 3], "embedded", 3),
+        (["--ctx-size", 511], "embedded", 4),
+        (["--", "-np", 5], "embedded", 5),
+        (["--ctx-size", 511], "b9222", 16),
+        (["--ctx-size", 30], "b5649", 16),
+    ],
+)
+def test_any_context_with_any_number_of_slots(arguments, engine, slots):
+    texts = PASSAGES[:4] * 5
+    with serving(converted(MINILM), *arguments, engine=engine) as server:
+        assert server.get("/props").json()["total_slots"] == slots
+        vectors = embed(server, texts)
+    assert cosines(vectors, SentenceTransformer(str(snapshot(MINILM)), device="cpu").encode(texts)).min() > 0.9999
+
+
 def test_a_sources_saved_settings(tmp_path):
     """Also a source as old as to have only vocab.txt."""
     source = real_models.editable_copy(

@@ -17,6 +17,7 @@ from endmark.read.gguf import keys
 
 class Embedded(LlamaServer):
     profiles = LlamaServer.profiles[:1]
+    short_inputs_at_once = USUAL_SLOTS
 
     @staticmethod
     def is_installed() -> bool:

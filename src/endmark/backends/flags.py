@@ -1,6 +1,7 @@
 """llama-server's command line, and which edits of a header it can stand in for."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 from endmark.backends.settings import LOOPBACK, EngineOptions, Launch
@@ -39,14 +40,19 @@ def refuse_our_flags(flags: tuple[str, ...]) -> None:
             raise UsageError(f"{flag} cannot go to the engine: endmark sets its model, its address and its key")
 
 
+def slots_in(flags: tuple[str, ...]) -> int | None:
+    """The number of slots, if the operator's own flags give one."""
+    given = [value for flag, value in pairwise(flags) if flag in ("-np", "--parallel") and value.isdecimal()]
+    return int(given[-1]) if given else None
+
+
 def server_flags(launch: Launch, options: EngineOptions, port: int, scratch: Path) -> list[str]:
     """The operator's own come last, and so win."""
-    sets_slots = not {"-np", "--parallel"}.isdisjoint(options.flags)
     valued = {
         "--model": launch.model.absolute(),
         "--host": LOOPBACK,
         "--port": port,
-        "--threads-http": None if sets_slots else launch.http_threads,
+        "--threads-http": None if slots_in(options.flags) else launch.http_threads,
         "--ctx-size": launch.context,
         "--parallel": launch.slots,
         "--batch-size": launch.batch,

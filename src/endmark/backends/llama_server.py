@@ -28,6 +28,8 @@ class LlamaServer(Engine):
     running_usage_fields: ClassVar[Json] = {"timings_per_token": True}
     profiles: ClassVar[tuple[str, ...]] = tuple(profile.name for profile in llama_cpp.PROFILES)
     """The builds that it may be, the newest first."""
+    short_inputs_at_once: ClassVar[int] = 16
+    """A build with BLAS converts all its weights for each batch, so it is slow on a few sentences at a time."""
 
     @staticmethod
     def is_installed() -> bool:
