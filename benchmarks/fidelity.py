@@ -4,8 +4,8 @@ import statistics
 import time
 
 import numpy as np
+from measure import in_turns
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from serving import in_turns  # It also puts the tests' helpers on the path.
 
 from support.engines import endmark_server, llama_server
 from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, converted, snapshot

@@ -1,4 +1,4 @@
-"""Shared by the benchmarks: the tests' engines and models, and the cost of a whole process."""
+"""Shared by the benchmarks: the tests' engines and models, the cost of a whole process, and turns."""
 
 import compileall
 import os
@@ -50,6 +50,23 @@ def side_by_side(commands, runs=7, before=None):
                 os.sync()
             costs[name].append(once(command))
     return {name: Cost(*map(statistics.median, zip(*measured, strict=True))) for name, measured in costs.items()}
+
+
+def in_turns(seconds, *measures):
+    """The results of as many rounds as fit. The order turns, so that no measure always comes first."""
+    results, deadline = [], time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        first = len(results)
+        order = [(first + step) % len(measures) for step in range(len(measures))]
+        results.append({number: measures[number]() for number in order})
+    return results
+
+
+def ratio(results, number):
+    """The median ratio to the first measure in the same round, with its 95% interval by order statistics."""
+    ratios = sorted(each[number] / each[0] for each in results)
+    low = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return f"{statistics.median(ratios):.3f} ({ratios[low]:.3f} to {ratios[-1 - low]:.3f}, {len(ratios)} rounds)"
 
 
 def row(what, value, bound=""):

@@ -8,7 +8,7 @@ from functools import partial
 
 import psutil
 from gguf import GGUFValueType
-from measure import row
+from measure import in_turns, ratio, row
 
 from support.engines import endmark_server, llama_server
 from support.real_models import MINILM, SMOL, cached, converted, rewrite
@@ -28,8 +28,8 @@ DIALECTS = {
 }
 # An id that the model will not choose puts a chat on the path by ids, on which the other routes always are.
 BY_IDS = {"stop_token_ids": [16]}
-TOKENS = 16
-SECONDS_A_MEASURE = 11
+TOKENS = 32
+SECONDS_A_MEASURE = 45
 
 
 def streamed(server, path, **fields):
@@ -41,23 +41,6 @@ def streamed(server, path, **fields):
         times = [time.perf_counter() for line in reply.raise_for_status().iter_lines() if re.search(token, line)]
     assert len(times) > TOKENS // 2, f"{path} gave only {len(times)} tokens"
     return times[0] - start, (len(times) - 1) / (times[-1] - times[0])
-
-
-def in_turns(seconds, *measures):
-    """The results of as many rounds as fit. The order turns, so that no measure always comes first."""
-    results, deadline = [], time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        first = len(results)
-        order = [(first + step) % len(measures) for step in range(len(measures))]
-        results.append({number: measures[number]() for number in order})
-    return results
-
-
-def ratio(results, number):
-    """The median ratio to the first measure in the same round, with its 95% interval by order statistics."""
-    ratios = sorted(each[number] / each[0] for each in results)
-    low = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
-    return f"{statistics.median(ratios):.3f} ({ratios[low]:.3f} to {ratios[-1 - low]:.3f}, {len(ratios)} rounds)"
 
 
 def generating(engine, server, path):
