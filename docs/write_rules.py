@@ -21,9 +21,8 @@ write. What conversion will lose is a warning.
 
 
 def page():
-    entries = (
-        f"\n### {name}\n\n{textwrap.fill(rule.title + ' ' + rule.explanation, 112)}\n" for name, rule in RULES.items()
-    )
+    wrapper = textwrap.TextWrapper(112, break_on_hyphens=False)
+    entries = (f"\n### {name}\n\n{wrapper.fill(rule.title + ' ' + rule.explanation)}\n" for name, rule in RULES.items())
     return INTRODUCTION + "".join(entries)
 
 

@@ -67,9 +67,11 @@ def fix(
     if location.ollama:
         loaded = replace(loaded, location=replace(location, ollama=_repackaged(location.ollama, plan)))
     write_output(loaded, plan.edits, paths, force, progress)
-    notes = [f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}."] * (len(location.parts) > 1)
-    notes += [f"To use it: ollama create NAME -f {shlex.quote(str(paths[-1]))}"] if location.ollama else []
-    notes += losses(location.ollama) if location.ollama else []
+    notes = []
+    if len(location.parts) > 1:
+        notes.append(f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}.")
+    if location.ollama:
+        notes += [f"To use it: ollama create NAME -f {shlex.quote(str(paths[-1]))}", *losses(location.ollama)]
     return _repair(location, plan, paths[0], notes)
 
 

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Engine
 from endmark.errors import SourceError
-from endmark.proof.hard_texts import known_limit
 from endmark.proof.outcome import Outcome
 from endmark.proof.tokens import Tokens, source_chat_ids
 from endmark.read.template.chats import BASIC, OF_AGENTS, chats
 from endmark.resolve.case import Case
 from endmark.rules.catalogue import ON_TEMPLATES
-from endmark.rules.diagnose import diagnose
+from endmark.rules.diagnose import Diagnosis
 from endmark.serve.retrieve.weights.tokenizer import SourceTokenizer
 from endmark.text import excerpt, listed
 
@@ -22,13 +21,15 @@ _NOT_SETTINGS = ("messages", "tools", "bos_token", "eos_token", "add_generation_
 _SHOWN = 6
 
 
-def template_works(case: Case, engine: Engine) -> list[Outcome]:
+def template_works(diagnosis: Diagnosis) -> list[Outcome]:
     """A model often answers well enough under a foreign template, so its answers alone do not show one."""
-    errors = [error for error in diagnose(case, [engine.survey.profile]).errors if error.rule in ON_TEMPLATES]
+    errors = [error for error in diagnosis.errors if error.rule in ON_TEMPLATES]
     return [Outcome("template", "fail", f"{error.summary}: {error.evidence}") for error in errors[:1]]
 
 
-async def compare_chats(case: Case, engine: Engine, reference: SourceTokenizer | None) -> list[Outcome]:
+async def compare_chats(
+    case: Case, engine: Engine, reference: SourceTokenizer | None, limit: str | None
+) -> list[Outcome]:
     if not (case.source and case.source.templates):
         return []
     if reference is None:
@@ -49,10 +50,12 @@ async def compare_chats(case: Case, engine: Engine, reference: SourceTokenizer |
             agreeing += 1
         else:
             parted[name] = _around(tokens, tokens.parting)
-    return list(_outcomes(case, engine, agreeing, parted))
+    return list(_outcomes(case, engine, agreeing, parted, limit))
 
 
-def _outcomes(case: Case, engine: Engine, agreeing: int, parted: dict[str, str]) -> Iterator[Outcome]:
+def _outcomes(
+    case: Case, engine: Engine, agreeing: int, parted: dict[str, str], limit: str | None
+) -> Iterator[Outcome]:
     differences = case.differences(engine.survey.profile).of("template")
     by_the_file = {difference.subject for difference in differences}
     # The engine reshapes tools and reasoning in ways of its own, for a faithful conversion too.
@@ -61,7 +64,7 @@ def _outcomes(case: Case, engine: Engine, agreeing: int, parted: dict[str, str])
         detail = (
             f"{len(parted)} of {agreeing + len(parted)} probe chats get other ids; in {wrong[0]} {parted[wrong[0]]}"
         )
-        if limit := not differences and known_limit(case, engine):
+        if limit and not differences:
             yield Outcome("chats", "skip", f"{detail}; no key cures it, see {limit} in `endmark check`")
         else:
             yield Outcome("chats", "fail", detail)

@@ -7,7 +7,7 @@ from endmark.proof.outcome import Outcome
 from endmark.proof.tokens import Tokens
 from endmark.resolve.case import Case
 from endmark.rules.catalogue import ON_IDS
-from endmark.rules.diagnose import diagnose
+from endmark.rules.diagnose import Diagnosis
 from endmark.serve.retrieve.weights.tokenizer import SourceTokenizer
 from endmark.text import excerpt
 
@@ -21,7 +21,10 @@ _HARD = (*(text for text in TEXTS if text not in _PLAIN), "ﬁne Ａ café 🦙 
 _MOST_ADDED_TOKENS = 512
 
 
-async def compare_ids(case: Case, engine: Engine, reference: SourceTokenizer | None) -> list[Outcome]:
+async def compare_ids(
+    case: Case, engine: Engine, reference: SourceTokenizer | None, limit: str | None
+) -> list[Outcome]:
+    """`limit` is the model's `known_limit`."""
     if case.source is None:
         return []
     if reference is None:
@@ -39,7 +42,7 @@ async def compare_ids(case: Case, engine: Engine, reference: SourceTokenizer | N
             continue
         text, ours, theirs = wrong[0]
         detail = f"{len(wrong)} of {len(texts)} texts get other ids; {_shown(text, Tokens.of(case, ours, theirs))}"
-        if texts is hard and (limit := known_limit(case, engine)):
+        if texts is hard and limit:
             outcomes.append(Outcome(name, "skip", f"{detail}; no key cures it, see {limit} in `endmark check`"))
         else:
             outcomes.append(Outcome(name, "fail", detail))
@@ -51,8 +54,8 @@ def _shown(text: str, tokens: Tokens) -> str:
     return f'the engine takes "{excerpt(text)}" as "{excerpt(ours)}" and the source as "{excerpt(theirs)}"'
 
 
-def known_limit(case: Case, engine: Engine) -> str | None:
+def known_limit(diagnosis: Diagnosis) -> str | None:
     """A limit that a faithful conversion has too, unless the tokenizer also has a fault."""
-    profile = engine.survey.profile
-    found = [each for each in diagnose(case, [profile]).findings if each.rule in ON_IDS and profile in each.engines]
+    (profile,) = diagnosis.engines
+    found = [each for each in diagnosis.findings if each.rule in ON_IDS and profile in each.engines]
     return found[0].rule if found and found[0].severity != "error" else None

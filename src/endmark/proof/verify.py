@@ -10,12 +10,13 @@ from endmark.contract.terms import Applied
 from endmark.errors import EngineFailed
 from endmark.proof.answers import answers_end, stop_set
 from endmark.proof.chats import compare_chats, template_works
-from endmark.proof.hard_texts import compare_ids
+from endmark.proof.hard_texts import compare_ids, known_limit
 from endmark.proof.outcome import Outcome, judged
 from endmark.proof.retrieval import Retrieval
 from endmark.proof.tokens import reference_tokenizer
 from endmark.read.models import Model, local_path
 from endmark.resolve.case import Case
+from endmark.rules.diagnose import diagnose
 from endmark.serve.launching import for_vectors, trained_context
 
 _CONTEXT = 2048
@@ -40,13 +41,14 @@ async def verify(model: Model, options: EngineOptions) -> list[Outcome]:
                 ]
             differences = compare(case.needed, applied := engine.survey.applied)
             outcomes += [] if case.kind == "reranker" else [_wrapping(case, applied, differences)]
-            reference = reference_tokenizer(case)
-            outcomes += await compare_ids(case, engine, reference)
+            diagnosis = diagnose(case, [engine.survey.profile])
+            reference, limit = reference_tokenizer(case), known_limit(diagnosis)
+            outcomes += await compare_ids(case, engine, reference, limit)
             if retrieval:
                 await retrieval.run_as_it_is(engine)
             else:
                 outcomes.append(Outcome("stop-set", *stop_set(case, differences)))
-                outcomes += [*template_works(case, engine), *await compare_chats(case, engine, reference)]
+                outcomes += [*template_works(diagnosis), *await compare_chats(case, engine, reference, limit)]
                 outcomes.append(Outcome("answers-end", *await answers_end(case, engine, outcomes)))
         outcomes += await retrieval.compare() if retrieval else ()
     except (EngineFailed, EngineError) as error:
