@@ -25,11 +25,13 @@ SERVERS = {
     "Ollama 0.24": in_ollama,
     "endmark": lambda model, *_: endmark_server(model, "-c", 512),
 }
+# A probe lists the four checks of vectors last.
+OF_ANSWERS, OF_VECTORS = slice(-4), slice(-4, None)
 
 if __name__ == "__main__":
     table = {}
     for server_name, start in SERVERS.items():
-        for model, arguments, part in (SMOL, ["--jinja"], slice(-3)), (MINILM, ["--embeddings"], slice(-3, None)):
+        for model, arguments, part in (SMOL, ["--jinja"], OF_ANSWERS), (MINILM, ["--embeddings"], OF_VECTORS):
             with start(converted(model), *arguments) as server:
                 for check in run_json("probe", server.url, "--model", converted(model))["checks"][part]:
                     table.setdefault(check["name"], []).append(check["status"])

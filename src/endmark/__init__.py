@@ -1,4 +1,4 @@
-"""Make GGUF models start and end on the right tokens, in any engine.
+"""Make a model get the tokens it was trained on and stop where it should, in any engine.
 
 The names listed here are the public API. Everything in the submodules is private.
 """

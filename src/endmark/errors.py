@@ -29,9 +29,11 @@ class FileChanged(ModelError):
 class RepairInterrupted(ModelError):
     """A repair in place has begun and not ended."""
 
+    cause = "a repair in place was interrupted, or is under way"
+    cure = "`endmark fix --in-place` finishes it, and `endmark undo` gives back the original"
+
     def __init__(self, name: str) -> None:
-        cure = "`endmark fix --in-place` finishes it, and `endmark undo` gives back the original"
-        super().__init__(f"{name}: a repair in place was interrupted, or is under way; {cure}")
+        super().__init__(f"{name}: {self.cause}; {self.cure}")
 
 
 class EngineFailed(ModelError):

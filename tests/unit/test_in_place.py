@@ -441,6 +441,7 @@ def test_check_knows_an_interrupted_repair_whose_magic_is_gone(model):
     assert subprocess.run([sys.executable, "-c", textwrap.dedent(script), model]).returncode == -9
     result = run("check", model)
     assert (model.read_bytes()[:4], result.returncode, "was interrupted" in result.stdout) == (bytes(4), 1, True)
+    assert f"`endmark fix {model} --in-place` finishes it, and `endmark undo {model}`" in result.stdout
     assert_refused(run("show", model), "was interrupted")
     assert "interrupted repair was finished" in run("fix", model, "--in-place").stdout
     assert_repaired(model)

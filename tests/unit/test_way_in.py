@@ -131,6 +131,13 @@ def test_every_printed_command_runs(tmp_path, model, settings):
     assert commands or "help: " in results[0].stdout
 
 
+@pytest.mark.parametrize("form", ["text", "json", "sarif", "github"])
+def test_a_command_is_whole_in_every_format(tmp_path, form):
+    healthy_chat(template=REFUSES_LATE_SYSTEM).write(tmp_path / "m.gguf")
+    printed = run("check", "m.gguf", "--format", form, cwd=tmp_path).stdout
+    assert re.findall(r'endmark fix [^"\n]*', printed) == ["endmark fix m.gguf --lenient -o fixed.gguf"]
+
+
 def test_an_advised_output_does_not_exist_yet(tmp_path):
     never_stops().write(tmp_path / "fixed.gguf")
     assert run("check", "fixed.gguf", cwd=tmp_path).stdout.endswith("endmark fix fixed.gguf -o fixed-2.gguf\n")

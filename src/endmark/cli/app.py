@@ -42,7 +42,7 @@ class _Parser(ArgumentParser):
 def whole_parser(completing_files: object = None) -> ArgumentParser:
     from importlib.metadata import version
 
-    description = "Make GGUF models start and end on the right tokens, in any engine."
+    description = "Make a model get the tokens it was trained on and stop where it should, in any engine."
     parser = _Parser(prog="endmark", description=description, epilog=_STATUSES, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"endmark {version('endmark')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)

@@ -57,11 +57,11 @@ def _without(rules: set[str], report: Report) -> Report:
 
 
 def _print(reports: list[Report], arguments: Namespace) -> None:
+    reports = [advice.with_whole_commands(report, report.model, arguments) for report in reports]
     if arguments.format == "json":
         print_json(documents.check_document(reports))
     elif arguments.format == "text":
         commands = [advice.command("fix", report.model, arguments) for report in reports]
-        reports = [advice.with_whole_commands(report, report.model, arguments) for report in reports]
         print_lines(terminal.check_lines(reports, commands))
     else:
         from importlib.metadata import version

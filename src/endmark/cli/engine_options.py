@@ -20,7 +20,8 @@ def number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
 
 def add_engine_options(parser: ArgumentParser, upstream: bool = True) -> None:
     group = parser.add_argument_group("engine", "by default a llama-server on PATH, or else the embedded one")
-    group.add_argument("--backend", choices=("llama-server", "embedded", *["upstream"] * upstream))
+    started = ("llama-server", "embedded")
+    group.add_argument("--backend", choices=(*started, "upstream") if upstream else started)
     parser.set_defaults(upstream=None, upstream_model=None, engine_flags=None)
     if upstream:
         help_text = "a running llama-server or vLLM; its key goes in ENDMARK_UPSTREAM_KEY"

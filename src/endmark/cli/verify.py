@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
             outcomes = outcomes_of(model, arguments)
             statuses.append(_status(outcomes))
         except EndmarkError as error:
-            outcomes = [Outcome("reads", "fail", str(error))]
+            outcomes = [Outcome("reads", "fail", advice.completed(str(error), model, arguments))]
             statuses.append(2)
         results.append((redacted(model), outcomes))
         if arguments.format == "text":

@@ -98,7 +98,7 @@ def check_lines(reports: Sequence[Report], fix_commands: Sequence[str]) -> Itera
         yield from () if several else [f"{style(printable(report.model), 'bold')}: {tally(report)}"]
         if any(finding.fixable for finding in report.findings):
             yield f"To repair: {printable(command)}"
-            yield from [""] * several
+            yield from [""] if several else ()
     if several:
         rows = [
             (report.model, tally(report), " ".join(dict.fromkeys(f.rule for f in report.findings)))

@@ -114,7 +114,7 @@ class Answer:
         elif own in served.markers.ids and (served.prints_special or not text.endswith(own)):
             text, hidden = text.removesuffix(own), own
         # The engine gives no id for a token that ends inside a character, so those are found again from the text.
-        tokens = [token] if gained == 1 else (await self._encoder.literal([text]))[0] + [token] * bool(hidden)
+        tokens = [token] if gained == 1 else (await self._encoder.literal([text]))[0] + ([token] if hidden else [])
         self._ids += tokens
         shown = self._matcher.feed(text)
         shown += self._matcher.feed(hidden, visible=False) if hidden and not self._matcher.matched else ""
