@@ -8,11 +8,12 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
-from measure import ENDMARK, once, row, side_by_side
+from measure import ENDMARK, in_turns, median_cost, once, ratio, row, side_by_side
 
 from support.engines import llama_cpp
 from support.headers import CONTROL, NORMAL, USER_DEFINED, finish
@@ -97,9 +98,11 @@ def checking(folder):
     tokenize = llama_cpp() / "bin" / "llama-tokenize"
     for form in FORMS:
         path = write_model(folder / "model.gguf", form)
-        costs = side_by_side({"check": [ENDMARK, "check", path], "peer": [tokenize, "-m", path, "-p", "a"]})
-        ratio = costs["check"].cpu / costs["peer"].cpu
-        row(f"`check` / `llama-tokenize`, CPU, {form}", f"{ratio:.2f} ({shown(costs['check'])})", "0.6, 80 MB")
+        commands = [tokenize, "-m", path, "-p", "a"], [ENDMARK, "check", path]
+        costs = in_turns(45, *(partial(once, command) for command in commands))
+        cpu = [{number: cost.cpu for number, cost in each.items()} for each in costs]
+        result = f"{ratio(cpu, 1)}; {shown(median_cost(each[1] for each in costs))}"
+        row(f"`check` / `llama-tokenize`, CPU, {form}", result, "0.6, 80 MB")
 
 
 def growing(folder):
@@ -121,8 +124,8 @@ def with_a_source(folder):
     check = [ENDMARK, "check", write_model(folder / "model.gguf", "with merges"), "--source", tokenizer.parent]
     load = [sys.executable, "-c", f"import tokenizers; tokenizers.Tokenizer.from_file({json.dumps(str(tokenizer))})"]
     costs, size = side_by_side({"check": check, "peer": load}, runs=3), tokenizer.stat().st_size
-    ratio = f"{costs['check'].cpu / costs['peer'].cpu:.2f} ({shown(costs['check'])})"
-    row(f"`check --source` / loading it in `tokenizers`, CPU, a `tokenizer.json` of {size / 1e6:.0f} MB", ratio)
+    result = f"{costs['check'].cpu / costs['peer'].cpu:.2f} ({shown(costs['check'])})"
+    row(f"`check --source` / loading it in `tokenizers`, CPU, a `tokenizer.json` of {size / 1e6:.0f} MB", result)
     with tokenizer.open("ab") as file:
         file.write(b" " * 9 * size)
     row("`check --source`, that file padded to ten times its size", f"refused ({shown(once(check, statuses=(2,)))})")
@@ -151,8 +154,8 @@ def copying(folder):
     }
     costs = side_by_side(commands, runs=9, before=lambda _: output.unlink(missing_ok=True))
     fix, copy = costs["fix"], costs["cp"]
-    ratio = (fix.wall - costs["check"].wall) / copy.wall
-    row("(`fix -o` less one `check`) / `cp`, wall time, 4 GiB", f"{ratio:.2f} (`cp`: {copy.wall:.1f} s)", "1.2")
+    share = (fix.wall - costs["check"].wall) / copy.wall
+    row("(`fix -o` less one `check`) / `cp`, wall time, 4 GiB", f"{share:.2f} (`cp`: {copy.wall:.1f} s)", "1.2")
     row("`fix -o`, peak memory, 4 GiB and no tensors", f"{fix.megabytes:.0f} and {costs['small'].megabytes:.0f} MB")
     row("`check`, CPU, with 4 GiB of tensors", f"{costs['check'].cpu / costs['plain'].cpu:.2f} times", "about 1")
 
@@ -177,8 +180,8 @@ def repairing_in_place(folder):
 
     for state, before in ("on disk", evict_and_restore), ("all in the page cache", restore_and_read):
         costs = side_by_side({name: [ENDMARK, "fix", path, "--in-place"] for name, path in paths.items()}, 3, before)
-        ratio = f"{costs['large'].wall / costs['small'].wall:.2f} ({costs['large'].wall:.2f} s)"
-        row(f"`fix --in-place`, adding a key, 8 GiB / 16 MiB, wall time, {state}", ratio, "2")
+        result = f"{costs['large'].wall / costs['small'].wall:.2f} ({costs['large'].wall:.2f} s)"
+        row(f"`fix --in-place`, adding a key, 8 GiB / 16 MiB, wall time, {state}", result, "2")
 
 
 def checking_a_folder(folder):

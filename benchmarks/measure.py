@@ -40,6 +40,10 @@ def once(command, statuses=(0, 1)):
     return Cost(cpu, time.perf_counter() - start, megabytes)
 
 
+def median_cost(costs):
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
 def side_by_side(commands, runs=7, before=None):
     """The median cost of each command. They take turns, so that a busy moment hits them alike."""
     costs = {name: [] for name in commands}
@@ -49,7 +53,7 @@ def side_by_side(commands, runs=7, before=None):
                 before(name)
                 os.sync()
             costs[name].append(once(command))
-    return {name: Cost(*map(statistics.median, zip(*measured, strict=True))) for name, measured in costs.items()}
+    return {name: median_cost(measured) for name, measured in costs.items()}
 
 
 def in_turns(seconds, *measures):
