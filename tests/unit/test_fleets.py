@@ -111,6 +111,15 @@ def test_quantizations_that_disagree(tmp_path):
     assert "its prefix is <|endoftext|> (259) and not nothing" in findings[0][1].message
 
 
+def test_a_source_that_was_given_is_not_asked_for(bench, tmp_path):
+    models = [healthy_chat(name="One"), healthy_chat(name="One", bos=259, add_bos=True)]
+    paths = [model.write(tmp_path / f"{number}.gguf") for number, model in enumerate(models)]
+    for source in None, bench.source(models[0]):
+        findings = endmark.check_all(paths, source=source)[0].findings
+        (cure,) = (finding.cure for finding in findings if finding.rule == "quantizations-disagree")
+        assert ("--source" in cure) == (source is None)
+
+
 def test_fix_and_undo_take_a_folder(fleet):
     broken = fleet / "deep" / "er" / "broken.gguf"
     before, tensors = broken.read_bytes(), read_tensors(broken)

@@ -143,6 +143,39 @@ def test_an_advised_output_does_not_exist_yet(tmp_path):
     assert run("check", "fixed.gguf", cwd=tmp_path).stdout.endswith("endmark fix fixed.gguf -o fixed-2.gguf\n")
 
 
+def test_each_model_is_advised_an_output_of_its_own(tmp_path):
+    healthy_chat().write(tmp_path / "a.gguf")
+    never_stops().write(tmp_path / "b.gguf")
+    healthy_chat(template=REFUSES_LATE_SYSTEM).write(tmp_path / "c.gguf")
+    commands = printed_commands(run("check", "a.gguf", "b.gguf", "c.gguf", cwd=tmp_path))
+    assert {(command[1], command[-1]) for command in commands} == {("b.gguf", "fixed.gguf"), ("c.gguf", "fixed-2.gguf")}
+
+
+def test_a_name_with_a_leading_dash_is_not_printed_as_a_flag(tmp_path):
+    original = never_stops().write(tmp_path / "-m.gguf").read_bytes()
+    result = run("fix", "./-m.gguf", "--in-place", cwd=tmp_path)
+    assert [run(*command, cwd=tmp_path).returncode for command in printed_commands(result)] == [0, 0]
+    assert (tmp_path / "-m.gguf").read_bytes() == original
+
+
+def test_check_shows_the_edit_that_fix_makes_for_a_named_slot(bench):
+    file, options = bench.file(never_stops()), {"overrides": {"eot": "<|fertig|>"}}
+    (edit,) = endmark.fix(file, **options).edits
+    assert [finding.cure for finding in endmark.check(file, **options).findings if finding.fixable] == [edit]
+
+
+def test_a_dry_run_points_to_no_file_that_lacks_its_edits(bench):
+    assert "which you did not choose: stop-missing.\n" in run("fix", bench.file(never_stops())).stdout
+
+
+def test_fix_says_what_it_did_not_compare(bench):
+    assert "\nskipped[source] " in run("fix", bench.file(never_stops()), "--in-place").stdout
+
+
+def test_an_unknown_engine_lists_the_apps_too(bench):
+    assert "lmstudio, jan, koboldcpp" in run("check", bench.file(never_stops()), "--engine", "lm-studio").stderr
+
+
 def test_what_remains_for_other_engines_takes_one_line(tmp_path):
     never_stops().write(tmp_path / "m.gguf")
     lines = run("fix", "m.gguf", "-o", "f.gguf", cwd=tmp_path).stdout.splitlines()

@@ -80,7 +80,7 @@ def check_all(
             reports[name] = Report(model=name, findings=(files.finding_for(error),))
         if progress:
             progress(len(reports), len(distinct))
-    for name, finding in (each for group in sides.values() for each in fleet.disagreements(group)):
+    for name, finding in (each for group in sides.values() for each in fleet.disagreements(group, bool(source))):
         findings = sorted((*reports[name].findings, finding), key=lambda item: item.rank)
         reports[name] = replace(reports[name], findings=tuple(findings))
     return list(reports.values())

@@ -140,7 +140,8 @@ def _repair(location: Location, plan: Plan, output: Path | None, notes: list[str
     before, after = plan.before.case, plan.after.case
     lost = set(before.view(DEFAULT).applied.stop) - set(after.view(DEFAULT).applied.stop)
     if before.generates and lost:
-        notes = [*notes, f"Generation no longer ends on {before.vocabulary.describe_all(sorted(lost))}."]
+        ends = "no longer ends" if output else "would no longer end"
+        notes = [*notes, f"Generation {ends} on {before.vocabulary.describe_all(sorted(lost))}."]
     return Repair(
         edits=tuple(edit.shown for edit in plan.edits),
         before=report_of(location.name, plan.before),

@@ -31,16 +31,16 @@ _MENTION = re.compile(rf"`endmark ({'|'.join(_REPEATED)})((?: --[a-z-]+(?: [\w.=
 def command(name: str, model: str, arguments: Namespace, *further: str) -> str:
     """`further` outranks what the user gave."""
     settings = {word.partition("=")[0] for word in further}
-    words = ["endmark", name, _as_an_argument(model)]
+    words = ["endmark", name, as_an_argument(model)]
     for flag, *value in options.given_flags(arguments):
         is_outranked = value[0].partition("=")[0] in settings if flag == "--set" else flag in further
         if flag in _REPEATED[name] and not is_outranked:
             words += [flag, *value]
     words += further
     if name == "export":
-        words += ["-o", _unused("contract")]
+        words += ["-o", _output("contract", model, arguments)]
     elif name == "fix" and "--in-place" not in further:
-        words += ["-o", _unused("fixed" if _is_a_source(model) else "fixed.gguf")]
+        words += ["-o", _output("fixed" if _is_a_source(model) else "fixed.gguf", model, arguments)]
     return command_line(words)
 
 
@@ -68,6 +68,10 @@ def in_a_failure(error: EndmarkError, arguments: Namespace) -> EndmarkError:
     return error
 
 
+def as_an_argument(name: str) -> str:
+    return f"./{name}" if name.startswith("-") else redacted(name)
+
+
 def _needs_the_user(words: list[str], arguments: Namespace) -> bool:
     """Whether a value is lacking, so that it can only be shown as a hint."""
     has_placeholder = any(word.rpartition("=")[2].isupper() for word in words)
@@ -75,16 +79,16 @@ def _needs_the_user(words: list[str], arguments: Namespace) -> bool:
     return has_placeholder or lacks_source or words[-1:] in (["--set"], ["--upstream"])
 
 
-def _as_an_argument(model: str) -> str:
-    return f"./{model}" if model.startswith("-") else redacted(model)
-
-
 def _is_a_source(model: str) -> bool:
     is_repository = is_hub_name(model) and ":" not in model and not model.lower().endswith(".gguf")
     return options.is_folder(model) or is_repository or model.endswith(SOURCE_BESIDE_GGUFS)
 
 
-def _unused(name: str) -> str:
-    stem, dot, suffix = name.partition(".")
-    names = (f"{stem}-{number}{dot}{suffix}" if number > 1 else name for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))
+def _output(usual: str, model: str, arguments: Namespace) -> str:
+    """A name that no file has, and that this run has advised for no other model."""
+    owners: dict[str, str] = vars(arguments).setdefault("advised_outputs", {})
+    stem, dot, suffix = usual.partition(".")
+    names = (f"{stem}-{number}{dot}{suffix}" if number > 1 else usual for number in count(1))
+    name = next(name for name in names if owners.get(name, model) == model and not os.path.lexists(name))
+    owners[name] = model
+    return name

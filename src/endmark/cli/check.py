@@ -61,7 +61,8 @@ def _print(reports: list[Report], arguments: Namespace) -> None:
     if arguments.format == "json":
         print_json(documents.check_document(reports))
     elif arguments.format == "text":
-        commands = [advice.command("fix", report.model, arguments) for report in reports]
+        fixable = (report.model for report in reports if any(finding.fixable for finding in report.findings))
+        commands = {model: advice.command("fix", model, arguments) for model in fixable}
         print_lines(terminal.check_lines(reports, commands))
     else:
         from importlib.metadata import version

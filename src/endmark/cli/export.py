@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from endmark.api.exporting import export
-from endmark.cli import options
+from endmark.cli import advice, options
 from endmark.cli.output import command_line, print_lines
 from endmark.text import printable
 
@@ -16,8 +16,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     paths = export(arguments.model, arguments.output, force=arguments.force, **options.evidence(arguments))
-    flags = [word for flag in ("--tokenizer", "--hf-config-path") for word in (flag, arguments.output)]
+    model, folder = map(advice.as_an_argument, (arguments.model, arguments.output))
+    flags = [word for flag in ("--tokenizer", "--hf-config-path") for word in (flag, folder)]
     flags += ["--revision", arguments.revision] if arguments.revision and not arguments.source else []
-    command = command_line(["vllm", "serve", arguments.model, *flags, "--generation-config", arguments.output])
+    command = command_line(["vllm", "serve", model, *flags, "--generation-config", folder])
     print_lines(map(printable, [*(f"Wrote {path}" for path in paths), "", "To use them:", command]))
     return 0

@@ -107,7 +107,7 @@ def _advising_a_copy(model: str, arguments: Namespace) -> Iterator[None]:
 
 
 def _print(repair: Repair, arguments: Namespace) -> None:
-    undo = command_line(["endmark", "undo", str(repair.output)]) if arguments.in_place else None
+    undo = advice.command("undo", str(repair.output), arguments) if arguments.in_place else None
     # What is still to do is done to the result.
     result = str(repair.output or repair.before.model)
     repair = replace(repair, after=advice.with_whole_commands(repair.after, result, arguments))

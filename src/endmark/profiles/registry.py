@@ -51,7 +51,7 @@ def checked_engines(chosen: Iterable[str]) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(map(str.lower, [chosen] if isinstance(chosen, str) else chosen)))
     for name in names:
         if name not in (*PROFILES, *APPS, "all"):
-            raise UsageError(f"unknown engine {excerpt(name)}; choose from {', '.join(PROFILES)}, or all")
+            raise UsageError(f"unknown engine {excerpt(name)}; choose from {', '.join([*PROFILES, *APPS])}, or all")
     return tuple(PROFILES) if "all" in names else names
 
 

@@ -41,6 +41,7 @@ _INPUTS = {
     ),
 }
 _LONG = "-long-input"
+_CURE = "; these hold with `endmark serve --source --truncate`"
 # As one less the cosine, and as a difference of scores.
 _TOLERANCES = {"embedding": 0.001, "reranker": 0.05}
 _FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16.
@@ -105,8 +106,11 @@ class Retrieval:
         if isinstance(reference, str):
             outcomes.append(Outcome(peer, "skip", reference))
             peer, reference, best = "the same weights with the source's tokenizer and layers", served, {}
-        parts = self._inputs.items()
-        return outcomes + [self._judge(f"reference{part}", texts, reference, peer, best) for part, texts in parts]
+        for part, texts in self._inputs.items():
+            outcome = self._judge(f"reference{part}", texts, reference, peer, best)
+            is_cured = outcome.status == "fail" and all(self._is_close(served[text], reference[text]) for text in texts)
+            outcomes.append(outcome._replace(detail=outcome.detail + _CURE) if is_cured else outcome)
+        return outcomes
 
     async def _results(self, session: Session, as_source: bool) -> _Results:
         bare = replace(session.inputs, tokenizer=None, source=None)
@@ -146,6 +150,9 @@ class Retrieval:
         if self._case.kind == "reranker":
             return abs(float(result[0] - right[0]))
         return 1 - float(np.prod(normalized(np.stack([result, right])), axis=0).sum())
+
+    def _is_close(self, result: Array, right: Array) -> bool:
+        return result.shape == right.shape and self._error(result, right) <= _TOLERANCES[self._case.kind]
 
     def _judge(
         self, name: str, texts: tuple[str, ...], right: _Results, peer: str, best: _Results | None = None

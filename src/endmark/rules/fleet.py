@@ -13,6 +13,7 @@ from endmark.rules.rule import Rule, warning
 QUANTIZATIONS_DISAGREE = Rule("""quantizations-disagree: Files of one model will not behave alike.
     In a run over several files, those with one name, architecture and size are compared by what llama.cpp will do with
     them. Each file that is not with a clear majority gets this warning.""")
+_ASK_THE_SOURCE = "check them with --source to see which is right"
 _IDENTITY_KEYS = (keys.ARCHITECTURE, keys.NAME, keys.BASENAME, keys.FINETUNE, "general.version")
 
 
@@ -25,8 +26,9 @@ def identity(case: Case) -> object:
     return (*map(metadata.text, _IDENTITY_KEYS), *sizes, len(case.vocabulary))
 
 
-def disagreements(files: Mapping[str, Side]) -> Iterator[tuple[str, Finding]]:
+def disagreements(files: Mapping[str, Side], has_source: bool) -> Iterator[tuple[str, Finding]]:
     """A finding for each of one model's files that is not with a clear majority."""
+    cure = "a file's other findings say if it departs from the source" if has_source else _ASK_THE_SOURCE
     camps: dict[str, list[str]] = defaultdict(list)
     for name, side in files.items():
         camps[next((first for first in camps if not changes_between(files[first], side)), name)].append(name)
@@ -38,6 +40,6 @@ def disagreements(files: Mapping[str, Side]) -> Iterator[tuple[str, Finding]]:
                 for name, a, b in changes_between(files[first], files[rival])
             )
             summary = "this file will not behave like another of the same model"
-            evidence, cure = f"unlike {rival}, {'; '.join(clauses)}", "check them with --source to see which is right"
+            evidence = f"unlike {rival}, {'; '.join(clauses)}"
             finding = warning(QUANTIZATIONS_DISAGREE, summary, evidence, cure).finding([DEFAULT])
             yield from ((name, finding) for name in names)

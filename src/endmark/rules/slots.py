@@ -29,11 +29,16 @@ def add_stops(case: Case, tokens: Iterable[int], after: Sequence[Edit] = ()) -> 
     can_infill = has_named_token(keys.FIM_PRE) or keys.FIM_PRE in metadata.values
     fim_slots = (keys.FIM_PAD,) if can_infill else (keys.FIM_PAD, keys.FIM_SEP, keys.FIM_REP)
     spare += [slot for slot in fim_slots if held[slot] is None and not has_named_token(slot)]
-    spare = [slot for slot in spare if not case.facts.is_overridden(slot)]
+    pinned = list(filter(case.facts.is_overridden, keys.STOP_SLOTS))
+    spare = [slot for slot in spare if slot not in pinned]
     homeless = [token for token in tokens if token not in held.values()]
-    if len(homeless) > len(spare):
+    # Where the user has named a token's slot, `fix` writes that one.
+    named = {case.facts.stated.token(key): key for key in pinned}
+    others = [token for token in homeless if token not in named]
+    if len(others) > len(spare):
         return None
-    return tuple(set_token(metadata, slot, token) for slot, token in zip(spare, homeless, strict=False))
+    slots = named | dict(zip(others, spare, strict=False))
+    return tuple(set_token(metadata, slots[token], token) for token in homeless)
 
 
 def candidates(case: Case, key: str) -> list[int]:

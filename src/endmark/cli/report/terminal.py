@@ -1,7 +1,7 @@
 """Text for people. Every line is safe to print; colours are dropped where they are not wanted."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -82,13 +82,13 @@ def tally(report: Report) -> str:
     return ", ".join(counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]) or "ok"
 
 
-def check_lines(reports: Sequence[Report], fix_commands: Sequence[str]) -> Iterator[str]:
+def check_lines(reports: Sequence[Report], fix_commands: Mapping[str, str]) -> Iterator[str]:
     """Each model's findings. Several models get headings, and a table at the end."""
     several = len(reports) != 1
     # What holds for many, such as that there was no source, is said once.
     counts = Counter(skipped for report in reports for skipped in report.skipped if skipped.check != "all")
     shared = [skipped for skipped, count in counts.items() if count > 1]
-    for report, command in zip(reports, fix_commands, strict=True):
+    for report in reports:
         own = [skipped for skipped in report.skipped if skipped not in shared]
         if several and not report.findings and all(skipped.check == "all" for skipped in own):
             continue
@@ -96,7 +96,7 @@ def check_lines(reports: Sequence[Report], fix_commands: Sequence[str]) -> Itera
         yield from _findings_lines(report)
         yield from map(_skipped_line, own)
         yield from () if several else [f"{style(printable(report.model), 'bold')}: {tally(report)}"]
-        if any(finding.fixable for finding in report.findings):
+        if command := fix_commands.get(report.model):
             yield f"To repair: {printable(command)}"
             yield from [""] if several else ()
     if several:
@@ -124,10 +124,13 @@ def repair_lines(repair: "Repair", undo_command: str | None, check_command: str)
         yield style(line, _DIFF_COLOURS[line[0]]) if line[:1] in _DIFF_COLOURS else line
     yield ""
     yield from _findings_lines(after)
+    yield from map(_skipped_line, after.skipped)
     if elsewhere:
         rules = listed(dict.fromkeys(each.rule for each in elsewhere))
         engines = listed(dict.fromkeys(engine for each in elsewhere for engine in each.engines))
-        yield f"Left for {engines}, which you did not choose: {rules}. To see it: {printable(check_command)}"
+        # After a dry run no file has the edits yet.
+        pointer = f" To see it: {printable(check_command)}" if repair.output or not repair.edits else ""
+        yield f"Left for {engines}, which you did not choose: {rules}.{pointer}"
     if repair.output is None:
         yield f"Dry run; with these edits: {result}. Make them with -o OUT or --in-place." if repair.edits else result
     elif undo_command is None:
