@@ -29,7 +29,7 @@ DIALECTS = {
 # An id that the model will not choose puts a chat on the path by ids, on which the other routes always are.
 BY_IDS = {"stop_token_ids": [16]}
 TOKENS = 32
-SECONDS_A_MEASURE = 45
+SECONDS_A_MEASURE = 120
 
 
 def streamed(server, path, **fields):
