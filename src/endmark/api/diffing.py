@@ -67,4 +67,4 @@ def _side(case: Case, engine: str) -> Side:
     faulty = case.differences(engine).tokens("stop", "text", "mid-turn")
     meant = replace(plain(needed), stop=tuple(sorted({*needed.stop, *applied.stop}.difference(faulty))))
     applied = replace(applied, **vars(meant), dense_layers=needed.dense_layers, splits=lambda _: False)
-    return replace(Side.of(needed, applied, case.vocabulary), is_authority=True)
+    return Side.of(needed, applied, case.vocabulary)._replace(is_authority=True)

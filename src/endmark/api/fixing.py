@@ -65,7 +65,7 @@ def fix(
     loaded = loader.load(location)
     plan = _plan(loaded.reading, chosen)
     if location.ollama:
-        loaded = replace(loaded, location=replace(location, ollama=_repackaged(location.ollama, plan)))
+        loaded = loaded._replace(location=replace(location, ollama=_repackaged(location.ollama, plan)))
     write_output(loaded, plan.edits, paths, force, progress)
     notes = []
     if len(location.parts) > 1:
@@ -124,7 +124,7 @@ def _plan(reading: Reading, chosen: tuple[str, ...]) -> Plan:
 def _repackaged(model: OllamaModel, plan: Plan) -> OllamaModel:
     for edit in (edit for edit in plan.edits if isinstance(edit, PackagingEdit)):
         stop, template = edit.kept(model.stop), "" if edit.drops_template else model.template
-        model = replace(model, template=template, stop=stop, parameters={**model.parameters, "stop": list(stop)})
+        model = model._replace(template=template, stop=stop, parameters={**model.parameters, "stop": list(stop)})
     return model
 
 

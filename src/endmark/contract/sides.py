@@ -1,7 +1,8 @@
 """How two models differ in what an engine does with them: each is compared with what the other gets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from endmark.contract.compare import Differences, compare
 from endmark.contract.terms import Applied, Needed, plain
@@ -9,8 +10,7 @@ from endmark.contract.vocabulary import Vocabulary
 from endmark.text import excerpt
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(NamedTuple):
     """One model in one engine."""
 
     gets: Needed
@@ -51,7 +51,7 @@ class Side:
 
     def lightened(self) -> "Side":
         """Without the tokenizer, which holds the whole vocabulary, so that many can be kept."""
-        return replace(self, gets=replace(self.gets, tokenizer=None), applied=replace(self.applied, tokenizer=None))
+        return self._replace(gets=replace(self.gets, tokenizer=None), applied=replace(self.applied, tokenizer=None))
 
 
 def changes_between(a: Side, b: Side) -> list[tuple[str, str, str]]:

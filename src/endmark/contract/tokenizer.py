@@ -2,9 +2,9 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from endmark.contract import merging, token_lists
 from endmark.contract.merging import Merges
@@ -72,8 +72,7 @@ class Tokenizer:
     is_source: bool = False
 
 
-@dataclass(frozen=True)
-class Mismatch:
+class Mismatch(NamedTuple):
     """One way in which two tokenizers give other ids, with a text that shows it."""
 
     aspect: Aspect
@@ -117,7 +116,7 @@ def mismatches(needed: Tokenizer | None, applied: Tokenizer | None) -> tuple[Mis
         return ()  # A source is the measure, and is never held to what was made of it.
     found = _mismatches(needed, applied)
     is_conversion = needed.is_source and not applied.is_source
-    return found if is_conversion else tuple(replace(each, is_slight=False) for each in found)
+    return found if is_conversion else tuple(each._replace(is_slight=False) for each in found)
 
 
 def _tokens(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:

@@ -42,7 +42,7 @@ def read(reading: Reading, kind: Kind, build: Build = NEWEST) -> View:
 def read_as_library(reading: Reading, kind: Kind) -> View:
     view = read(reading, kind)
     unknown = NO_PAIRS if kind == "reranker" else {}
-    return replace(view, applied=replace(view.applied, pair=None, prompt=None, unknown=unknown))
+    return view._replace(applied=replace(view.applied, pair=None, prompt=None, unknown=unknown))
 
 
 _NEWEST = Profile(name="llama.cpp", read=read, takes_keys=True, template_flag="--chat-template-file")

@@ -31,10 +31,10 @@ def _read(reading: Reading, kind: Kind) -> View:
     stop = set(view.applied.stop)
     if metadata.architecture in _OWN_RUNNER:
         stop &= _own_runners_stops(metadata)  # Both must stop.
-        view = replace(view, stop_list_key=keys.EOS_LIST)
+        view = view._replace(stop_list_key=keys.EOS_LIST)
         if packaging or metadata.values.get(keys.TOKENIZER_MODEL) != reading.metadata.values.get(keys.TOKENIZER_MODEL):
             # Its library's files count on that runner's own tokenizer, whatever their keys say.
-            view = replace(view, applied=replace(view.applied, tokenizer=None))
+            view = view._replace(applied=replace(view.applied, tokenizer=None))
     # 0.24 matches `stop` parameters against special tokens' text too.
     named = vocabulary.find_all(packaging.stop_strings if packaging else ())
     stop |= {token for token in named if not vocabulary.is_plain_text(token)}
@@ -49,7 +49,7 @@ def _read(reading: Reading, kind: Kind) -> View:
         stop_strings=tuple(filter(None, packaging.stop_strings)) if packaging else (),
         template=in_gguf(reading, _rendering(reading), view.applied.prefix),
     )
-    return replace(view, applied=applied, runs_own_template=not (packaging and packaging.displaces_template))
+    return view._replace(applied=applied, runs_own_template=not (packaging and packaging.displaces_template))
 
 
 def _rendering(reading: Reading) -> Rendering | None:

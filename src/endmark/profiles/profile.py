@@ -1,7 +1,6 @@
 """What a profile is. Rules read these fields, and never an engine's name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +18,10 @@ class Refused(Unknown):
     """The engine will not load the file, as it does not know its kind of tokenizer."""
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """One engine's reading of one model."""
 
-    applied: Applied = field(default_factory=Applied)
+    applied: Applied = Applied()
     loaded: Loaded | None = None
     """Set for the engines that are built on llama.cpp."""
     id_keys: tuple[str, ...] = ()

@@ -1,7 +1,6 @@
 """The engines by name. A new one is a file beside this, and an entry in `PROFILES`."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from endmark.contract.terms import Kind
@@ -41,7 +40,7 @@ APPS = {
 
 def view(name: str, reading: Reading, kind: Kind) -> View:
     try:
-        return replace(PROFILES[name].read(reading, kind), name=name)
+        return PROFILES[name].read(reading, kind)._replace(name=name)
     except Unknown as error:
         return View(name=name, unknown=str(error), is_refused=isinstance(error, Refused))
 

@@ -22,7 +22,7 @@ def _in_a_folder(reading: Reading, kind: Kind) -> View:
     view = read_source_files(reading, kind, lambda source, _: source.ends.usual)  # `generate` ignores the tokenizer.
     if reading.source and (ends := reading.source.source.ends).generation is None and not ends.has_config:
         unknown = {"stop": "it stops as the base model's files say, and the folder has no config.json"}
-        return replace(view, applied=replace(view.applied, unknown={**view.applied.unknown, **unknown}))
+        return view._replace(applied=replace(view.applied, unknown={**view.applied.unknown, **unknown}))
     return view
 
 

@@ -78,7 +78,7 @@ def reference_tokenizer(case: Case) -> SourceTokenizer | None:
     matched = case.facts.source
     if matched is None or not matched.source.tokens.complete or not (own := matched.source.tokenizer.vocabulary):
         return None
-    return source_tokenizer(replace(matched, vocabulary=own), parse_special=True)
+    return source_tokenizer(matched._replace(vocabulary=own), parse_special=True)
 
 
 async def _text_ids(engine: Engine, text: str) -> list[int]:

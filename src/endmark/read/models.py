@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from endmark.contract.vocabulary import Vocabulary
 from endmark.errors import EndmarkError, RepairInterrupted, SourceError, UsageError
@@ -31,8 +31,7 @@ if TYPE_CHECKING:
 Name: TypeAlias = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     name: str
     reading: Reading
     location: Location | None = None

@@ -1,7 +1,8 @@
 """Everything that was read about a model, before any of it is weighed."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from endmark.read.gguf.metadata import Edit, Metadata, OtherEdit
 from endmark.read.source.matching import MatchedSource
@@ -30,8 +31,7 @@ class PackagingEdit(OtherEdit):
         return tuple(text for text in stop_strings if text not in self.stops)
 
 
-@dataclass(frozen=True)
-class Packaging:
+class Packaging(NamedTuple):
     """What an Ollama manifest adds to the GGUF."""
 
     stop_strings: tuple[str, ...]
@@ -49,9 +49,9 @@ class Packaging:
     def edited(self, edits: Iterable[Edit]) -> "Packaging":
         packaging = self
         for edit in (edit for edit in edits if isinstance(edit, PackagingEdit)):
-            packaging = replace(packaging, stop_strings=edit.kept(packaging.stop_strings))
+            packaging = packaging._replace(stop_strings=edit.kept(packaging.stop_strings))
             if edit.drops_template and packaging.rendering:
-                packaging = replace(packaging, rendering=None, displaces_template=False)
+                packaging = packaging._replace(rendering=None, displaces_template=False)
         return packaging
 
 

@@ -48,7 +48,7 @@ class Case:
         return replace(
             self.facts,
             metadata=metadata,
-            source=source and replace(source, vocabulary=metadata.vocabulary),
+            source=source and source._replace(vocabulary=metadata.vocabulary),
             packaging=packaging and packaging.edited(edits),
         )
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from endmark.contract.terms import Kind
@@ -10,8 +9,7 @@ from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Metadata
 
 
-@dataclass(frozen=True, kw_only=True)
-class Family:
+class Family(NamedTuple):
     name: str
     citation: str
     architectures: tuple[str, ...] = ()
@@ -45,8 +43,7 @@ class Head(NamedTuple):
     """A layer norm before the outer layer. Such a head has its pooling and activation in config.json."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaskPrompts:
+class TaskPrompts(NamedTuple):
     """What an embedder's card says to put before a query and before a document."""
 
     name: str

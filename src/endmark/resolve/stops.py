@@ -1,7 +1,7 @@
 """The ids on which generation must end."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from endmark.contract.terms import Evidence, NoEnd
 from endmark.contract.vocabulary import TokenType
@@ -17,14 +17,13 @@ OWN, PACKAGED = "chat template", "Ollama template"
 _MAX_LISTED_IDS = 256
 
 
-@dataclass(frozen=True)
-class Stops:
-    reasons: dict[int, list[Evidence]] = field(default_factory=dict)
+class Stops(NamedTuple):
+    reasons: Mapping[int, list[Evidence]] = {}
     """Each id that must stop, with all that says so."""
     eos: int | None = None
-    turns: Turns = field(default_factory=Turns)
+    turns: Turns = Turns()
     """Of the model's own template, unless only Ollama's shows an end."""
-    templates: dict[str, Turns] = field(default_factory=dict)
+    templates: Mapping[str, Turns] = {}
     declared: frozenset[int] = frozenset()
     """Those that keys and source files name, and not only a template."""
     of_the_source: Turns | None = None

@@ -1,7 +1,7 @@
 """The tokens around one input and around a pair: the source, then a known family, then the keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from endmark.contract.terms import GENERATORS, Contract, End, Evidence, Kind, Pair
 from endmark.profiles.builds import NEWEST
@@ -12,10 +12,9 @@ from endmark.resolve.facts import Facts
 from endmark.resolve.families import ENCODER_DECODER_ARCHITECTURES
 
 
-@dataclass(frozen=True)
-class Wrapped:
+class Wrapped(NamedTuple):
     tokens: tuple[int, ...]
-    evidence: list[Evidence] = field(default_factory=list)
+    evidence: list[Evidence]
     known: bool = True
     """False where the value only repeats the file's own keys, and so cannot convict them."""
     doubt: str | None = None

@@ -86,10 +86,10 @@ def _cached_copy(model: Model, edits: tuple[Edit, ...]) -> Model:
         _log.info("no flag can cure this file, so a copy is made, once; `fix --in-place` spares it: %s", paths[0])
         _clear(folder, keep=state)
         location = replace(model.location, parts=tuple(part.fetched() for part in model.location.parts), ollama=None)
-        write_output(replace(model, location=location), edits, paths, force=True, progress=None)
+        write_output(model._replace(location=location), edits, paths, force=True, progress=None)
     location = replace(model.location, parts=tuple(map(LocalPart, paths)))
     header, metadata = HeaderReader().read(location)
-    return replace(model, location=location, header=header, reading=replace(model.reading, metadata=metadata))
+    return model._replace(location=location, header=header, reading=replace(model.reading, metadata=metadata))
 
 
 def _clear(folder: Path, keep: str) -> None:

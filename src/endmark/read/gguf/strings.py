@@ -4,9 +4,9 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from io import BytesIO
-from itertools import chain
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from endmark.read.gguf.values import ByteOrder
@@ -87,18 +87,24 @@ class _Walk(NamedTuple):
 
 
 def _split(window: bytes, length_field: struct.Struct, items: list[bytes]) -> _Walk:
-    """Add the window's strings to `items`. This is the hot spot, so its loop tests nothing and ends on an error."""
-    read, unpack = BytesIO(window).read, length_field.unpack
-    before = len(items)
-    try:
-        while True:
-            field = read(_LENGTH_SIZE)
-            (length,) = unpack(field)
-            items.append(read(length))
-    except struct.error:
-        return _Walk(len(items) - before, length - len(items[-1]), field)
-    except OverflowError:  # No file is that long, as whoever takes the missing bytes will find.
-        return _Walk(0, length, b"")
+    """Add the window's strings to `items`. This is the hot spot, so a run of short strings takes no step in Python."""
+    read, before = BytesIO(window).read, len(items)
+    lengths = map(_short_lengths(length_field.format).__getitem__, map(read, repeat(_LENGTH_SIZE)))
+    while True:
+        try:
+            items.extend(map(read, lengths))
+        except KeyError as other:
+            (field,) = other.args
+        if len(field) < _LENGTH_SIZE:
+            break
+        items.append(read(min(length_field.unpack(field)[0], len(window))))
+    (length,) = length_field.unpack_from(window, len(window) - len(field) - len(items[-1]) - _LENGTH_SIZE)
+    return _Walk(len(items) - before, length - len(items[-1]), field)
+
+
+@cache
+def _short_lengths(layout: str) -> dict[bytes, int]:
+    return {struct.pack(layout, length): length for length in range(256)}
 
 
 def _skip(window: bytes, length_field: struct.Struct) -> _Walk:

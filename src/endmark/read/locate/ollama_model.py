@@ -1,13 +1,11 @@
 """What Ollama keeps around a GGUF."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True, kw_only=True)
-class OllamaModel:
+class OllamaModel(NamedTuple):
     """All that a manifest adds to its GGUF."""
 
     template: str

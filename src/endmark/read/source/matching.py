@@ -1,7 +1,6 @@
 """Ties a source's tokens to a GGUF's, by text."""
 
 import re
-from dataclasses import dataclass
 from itertools import compress, count, filterfalse
 from operator import ne
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,8 +23,7 @@ class SourceToken(NamedTuple):
     text: str | None
 
 
-@dataclass(frozen=True)
-class MatchedSource:
+class MatchedSource(NamedTuple):
     """A source whose tokens can be looked up in the model's vocabulary."""
 
     source: "Source"
