@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from endmark.errors import ModelError
 from endmark.read.gguf.metadata import Edit
 from endmark.read.gguf.reader import read_header
+from endmark.read.gguf.strings import read_strings
 from endmark.read.gguf.tensors import Tensor
 from endmark.read.gguf.values import ValueType, uint32
 from endmark.read.gguf.writer import encode_header
@@ -179,3 +180,12 @@ def test_tensor_sizes_match_gguf():
     for kind, (values, size) in gguf.GGML_QUANT_SIZES.items():
         if kind.name != "Q8_1":
             assert Tensor("t", (values * 2, 3), kind, 0).size in (size * 6, None if kind > 43 else -1), kind.name
+
+
+@given(st.lists(st.sampled_from([0, 1, 7, 8, 9, 255, 256, 257]), min_size=1, max_size=40), st.sampled_from("<>"))
+def test_tokens_of_any_length_are_split_and_nothing_after_them_is_read(lengths, order):
+    # Zeros, so that a token's bytes could pass for a length.
+    tokens = [bytes(length) for length in lengths]
+    stream = io.BytesIO(b"".join(struct.pack(order + "Q", len(token)) + token for token in tokens) + bytes(16))
+    assert read_strings(stream.read, len(tokens), order, split=True).items == tokens
+    assert stream.read() == bytes(16)
