@@ -1,11 +1,13 @@
 """llama-server: one on PATH that we start, or an upstream. Some builds misstate their number, so it is never used."""
 
+import asyncio
 import re
 import shutil
 import subprocess
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,6 +22,7 @@ from endmark.read.gguf import keys
 from endmark.resolve.case import Case
 
 _PROGRAM = "llama-server"
+_LONG_TEXT = 1 << 17
 
 
 class LlamaServer(Engine):
@@ -53,11 +56,17 @@ class LlamaServer(Engine):
         command = [shutil.which(_PROGRAM) or _PROGRAM, *server_flags(launch, options, port, scratch)]
         return {"command": command, "environment": {"LLAMA_API_KEY": key}}
 
+    @cached_property
+    def _tokenizing_a_long_text(self) -> asyncio.Lock:
+        """It takes over a hundred bytes for each character, on as many threads as it gets requests."""
+        return asyncio.Lock()
+
     async def tokenize(self, texts: Sequence[str], parse_special: bool, add_special: bool = False) -> list[list[int]]:
         # It passes ids in a mixed list through, so one call serves for many texts.
         content = [item for text in texts for item in (text, -1)]
         body = {"content": content, "parse_special": parse_special, "add_special": add_special}
-        tokens: list[int] = (await self.client.call("/tokenize", body))["tokens"] if texts else []
+        async with self._tokenizing_a_long_text if sum(map(len, texts)) > _LONG_TEXT else nullcontext():
+            tokens: list[int] = (await self.client.call("/tokenize", body))["tokens"] if texts else []
         ends = [index for index, token in enumerate(tokens) if token == -1]
         return [tokens[start + 1 : end] for start, end in zip([-1, *ends], ends, strict=False)]
 

@@ -35,7 +35,9 @@ def configure(parser: ArgumentParser) -> None:
         help="a web site whose pages may use the server, or *; may be repeated",
     )
     parser.add_argument("--ignore-eos", action="store_true", help="ban every end unless a request says otherwise")
-    parser.add_argument("--truncate", action="store_true", help="cut overlong inputs unless a request says otherwise")
+    parser.add_argument(
+        "--truncate", action="store_true", help="truncate inputs that exceed the context, in place of a 400"
+    )
     parser.add_argument(
         "--query-prompt", metavar="TEXT", help="goes before an embedder's inputs whose input_type is query"
     )

@@ -12,7 +12,7 @@ from endmark.read.template.chats import BASIC, OF_AGENTS, chats
 from endmark.resolve.case import Case
 from endmark.rules.catalogue import ON_TEMPLATES
 from endmark.rules.diagnose import Diagnosis
-from endmark.serve.retrieve.weights.tokenizer import SourceTokenizer
+from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
 from endmark.text import excerpt, listed
 
 # llama-server gives these values of its own, unless a request does.
@@ -27,9 +27,7 @@ def template_works(diagnosis: Diagnosis) -> list[Outcome]:
     return [Outcome("template", "fail", f"{error.summary}: {error.evidence}") for error in errors[:1]]
 
 
-async def compare_chats(
-    case: Case, engine: Engine, reference: SourceTokenizer | None, limit: str | None
-) -> list[Outcome]:
+async def compare_chats(case: Case, engine: Engine, reference: HfTokenizer | None, limit: str | None) -> list[Outcome]:
     if not (case.source and case.source.templates):
         return []
     if reference is None:

@@ -8,7 +8,7 @@ from endmark.proof.tokens import Tokens
 from endmark.resolve.case import Case
 from endmark.rules.catalogue import ON_IDS
 from endmark.rules.diagnose import Diagnosis
-from endmark.serve.retrieve.weights.tokenizer import SourceTokenizer
+from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
 from endmark.text import excerpt
 
 # Every faithful conversion follows its source on these.
@@ -21,9 +21,7 @@ _HARD = (*(text for text in TEXTS if text not in _PLAIN), "ﬁne Ａ café 🦙 
 _MOST_ADDED_TOKENS = 512
 
 
-async def compare_ids(
-    case: Case, engine: Engine, reference: SourceTokenizer | None, limit: str | None
-) -> list[Outcome]:
+async def compare_ids(case: Case, engine: Engine, reference: HfTokenizer | None, limit: str | None) -> list[Outcome]:
     """`limit` is the model's `known_limit`."""
     if case.source is None:
         return []

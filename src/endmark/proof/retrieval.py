@@ -15,7 +15,7 @@ from endmark.read.models import Model
 from endmark.read.source.files import Folder
 from endmark.resolve.case import Case
 from endmark.serve.retrieve.embedding import Embedder
-from endmark.serve.retrieve.requests import Embedding, Rerank
+from endmark.serve.retrieve.requests import Cutting, Embedding, Rerank
 from endmark.serve.retrieve.reranking import ByEngine, Reranker
 from endmark.serve.retrieve.vectors import pooled_by_engine
 from endmark.serve.retrieve.weights.arrays import Array
@@ -41,7 +41,7 @@ _INPUTS = {
     ),
 }
 _LONG = "-long-input"
-_CURE = "; these hold with `endmark serve --source --truncate`"
+_CURE = "; these hold with `endmark serve --source`"
 # As one less the cosine, and as a difference of scores.
 _TOLERANCES = {"embedding": 0.001, "reranker": 0.05}
 _FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16.
@@ -116,13 +116,14 @@ class Retrieval:
         bare = replace(session.inputs, tokenizer=None, source=None)
         if isinstance(reranker := session.service, Reranker):
             reranker = reranker if as_source else replace(reranker, inputs=bare)
-            scores, _ = await reranker.score(Rerank(query=_QUERY), self._texts)
+            scores, _ = await reranker.score(Rerank(query=_QUERY), self._texts, reranker.inputs.room(Cutting()))
             return dict(zip(self._texts, np.array(scores, dtype=np.float32)[:, None], strict=True))
         embedder = session.service
         assert isinstance(embedder, Embedder)
         if not as_source:
             embedder = replace(embedder, inputs=bare, layers=[])
-        vectors, _ = await embedder.embed(Embedding.model_validate({"input": self._texts}))
+        request = Embedding.model_validate({"input": self._texts})
+        vectors, _ = await embedder.embed(request, embedder.inputs.room(request))
         return dict(zip(self._texts, vectors, strict=True))
 
     def _from_sentence_transformers(self) -> _Results | str:

@@ -16,7 +16,7 @@ from endmark.read.models import Model, local_path
 from endmark.read.template.render import render_chat
 from endmark.resolve.case import Case
 from endmark.serve.launching import for_vectors
-from endmark.serve.retrieve.weights.tokenizer import SourceTokenizer, source_tokenizer
+from endmark.serve.retrieve.weights.tokenizer import HfTokenizer, source_tokenizer
 
 _CONTEXT = 256  # Nothing is computed.
 
@@ -73,7 +73,7 @@ def _launch(model: Model, case: Case, options: EngineOptions) -> Launch | None:
     return for_vectors(case, local_path(model), replace(options, context=_CONTEXT, slots=1), "mean", ())
 
 
-def reference_tokenizer(case: Case) -> SourceTokenizer | None:
+def reference_tokenizer(case: Case) -> HfTokenizer | None:
     """The source's own, also where the GGUF's tokens differ from it. None if there is none."""
     matched = case.facts.source
     if matched is None or not matched.source.tokens.complete or not (own := matched.source.tokenizer.vocabulary):
@@ -85,7 +85,7 @@ async def _text_ids(engine: Engine, text: str) -> list[int]:
     return (await engine.tokenize([text], parse_special=True, add_special=True))[0]
 
 
-def source_chat_ids(case: Case, reference: SourceTokenizer, body: Json) -> list[int]:
+def source_chat_ids(case: Case, reference: HfTokenizer, body: Json) -> list[int]:
     """As transformers' `apply_chat_template` gives them: the template writes everything, and nothing is added."""
     source = case.source
     if source is None or not source.templates:

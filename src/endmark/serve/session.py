@@ -23,6 +23,7 @@ from endmark.serve.retrieve.inputs import Inputs
 from endmark.serve.retrieve.reranking import Reranker
 from endmark.serve.retrieve.setup import retriever_setup
 from endmark.serve.retrieve.weights.tokenizer import source_tokenizer
+from endmark.serve.retrieve.weights.wordpiece import wordpiece_tokenizer
 from endmark.serve.served import Policy, Served
 from endmark.text import printable
 
@@ -66,6 +67,8 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
         limit = engine.survey.context - (is_causal(case.metadata) and not engine.reads_source)
         if not case.generates:
             limit = min(limit, launching.trained_context(case), options.context or limit)
+        if not (case.generates or tokenizer or engine.reads_source):
+            tokenizer = wordpiece_tokenizer(case, policy.parse_special)
         source = None if case.generates or case.source_is_a_parent else case.source
         inputs = Inputs(served, encoder, tokenizer, source, limit)
         service = setup.build(inputs) if setup else Generator(served, encoder)

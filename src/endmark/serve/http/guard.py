@@ -14,6 +14,7 @@ from endmark.serve.errors import Refusal, error_document
 from endmark.serve.http.bodies import MAX_BODY_BYTES, read_body, refuse_intricate, too_large
 from endmark.serve.http.forwarding import is_page_file
 from endmark.serve.http.origins import is_trusted
+from endmark.serve.http.responses import TRUNCATED_HEADER
 
 HEALTH_PATHS = ("/health", "/v1/health")
 # Large bodies share this much room. Small ones always have a place, so large ones cannot shut them out.
@@ -134,7 +135,9 @@ def _readable_by(origin: str, send: Send) -> Send:
     async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
             granted = {"Access-Control-Allow-Origin": origin, "Access-Control-Allow-Credentials": "true"}
-            MutableHeaders(scope=message).update(granted | {"Vary": "Origin"})
+            MutableHeaders(scope=message).update(
+                granted | {"Access-Control-Expose-Headers": TRUNCATED_HEADER, "Vary": "Origin"}
+            )
         await send(message)
 
     return send_with_headers

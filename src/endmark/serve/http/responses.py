@@ -14,6 +14,7 @@ from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Slots
 from endmark.serve.errors import error_document
 
+TRUNCATED_HEADER = "X-Endmark-Truncated"
 # How long, in all, a stream may stand still for its reader: while others wait for the engine, and in any case.
 _STALL_SECONDS = 2
 _LONGEST_STALL_SECONDS = 600

@@ -16,13 +16,11 @@ def remarks(service: Embedder | Reranker) -> Iterator[str]:
     inputs, policy = service.inputs, service.inputs.served.policy
     if inputs.source:
         encoding = inputs.source.encoding
-        lengths = [f"a {task} at {length} tokens" for task, length in encoding.lengths.items()]
-        lengths += [f"a long text at {encoding.max_length} tokens"] if encoding.max_length else []
-        if lengths and policy.truncate:
-            yield f"the source cuts {listed(lengths)}; so does --truncate, at {inputs.limit} at most"
-        elif lengths:
-            here = f"here up to {inputs.limit} go in whole and more are refused"
-            yield f'the source cuts {listed(lengths)}; {here}, unless --truncate or "truncate": true is given'
+        lengths = [f"{length} tokens for a {task}" for task, length in encoding.lengths.items()]
+        lengths += [f"{encoding.max_length} tokens for a text"] if encoding.max_length else []
+        if lengths:
+            refusal = "" if policy.truncate else f"; without --truncate, one of over {inputs.limit} is refused"
+            yield f"the source's length limit applies: {listed(lengths)}{refusal}"
     if isinstance(service, Embedder):
         for task, prompt in service.prompting.by_task.items():
             if prompt:
@@ -47,7 +45,7 @@ def info(service: Embedder | Reranker) -> Json:
         "max_batch_tokens": inputs.limit * slots,
         "max_batch_requests": None,
         "max_client_batch_size": MAX_BATCH,
-        "auto_truncate": served.policy.truncate,
+        "auto_truncate": True,
         "tokenization_workers": 1,
         "version": version("endmark"),
         "sha": None,

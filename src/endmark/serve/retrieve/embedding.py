@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,11 +11,11 @@ import numpy as np
 from endmark.read.source.messages import Frame, MessageTemplate, Shape
 from endmark.resolve.families import TaskPrompts, is_named_like_openai
 from endmark.serve.errors import Refusal
-from endmark.serve.retrieve.cutting import Room
 from endmark.serve.retrieve.inputs import Inputs
 from endmark.serve.retrieve.prompting import Prompting
 from endmark.serve.retrieve.requests import Embedding
 from endmark.serve.retrieve.tokens import joined_parts
+from endmark.serve.retrieve.truncation import Room
 from endmark.serve.retrieve.vectors import pooled
 from endmark.serve.retrieve.weights.arrays import Array
 from endmark.serve.retrieve.weights.layers import Layer, normalized
@@ -46,10 +46,8 @@ class Embedder:
         tasks = (None, *self.prompting.by_task)
         return self.template.frames([Shape(("user",), text, task) for text in self.prompting.texts for task in tasks])
 
-    async def reply(self, request: Embedding, dialect: Literal["openai", "native", "tei"]) -> Any:
-        if dialect == "tei" and request.norm is None:
-            request = request.model_copy(update={"normalize": True})
-        vectors, tokens = await self.embed(request)
+    async def reply(self, request: Embedding, room: Room, dialect: Literal["openai", "native", "tei"]) -> Any:
+        vectors, tokens = await self.embed(request, room)
         as_text = request.encoding_format == "base64"
         floats = np.ascontiguousarray(vectors, "<f4")
         rows = [base64.b64encode(row.tobytes()).decode() if as_text else row for row in floats]
@@ -64,13 +62,13 @@ class Embedder:
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    async def embed(self, request: Embedding) -> tuple[Array, int]:
+    async def embed(self, request: Embedding, room: Room) -> tuple[Array, int]:
         """The vectors, and the number of tokens that went into them."""
         served = self.inputs.served
         if request.norm == -1 and not served.engine.survey.keeps_lengths:
             message = "vectors that are not normalized need a newer upstream, or one with --pooling none"
             raise Refusal(message, "normalize" if request.embd_normalize is None else "embd_normalize")
-        inputs, skipped = await self._encoded(request)
+        inputs, skipped = await self._encoded(request, room)
         vectors = await pooled(served.engine, inputs, served.contract.pooling or "", skipped)
         for layer in self.layers:
             vectors = layer(vectors)
@@ -87,10 +85,10 @@ class Embedder:
             vectors = normalized(vectors, norm) if norm else normalized(vectors, np.inf) * _INT16_RANGE
         return vectors, sum(map(len, inputs))
 
-    async def _encoded(self, request: Embedding) -> tuple[list[list[int]], list[int]]:
+    async def _encoded(self, request: Embedding, room: Room) -> tuple[list[list[int]], list[int]]:
         """Each input's ids, and how many at its start are not pooled."""
         items, prompt = request.items, self.prompting.chosen(request)
-        room, inputs, skipped = self.inputs.room(request, request.task), {}, {}
+        inputs, skipped = {}, {}
         texts: dict[int, tuple[str, str]] = {}
         for index, item in enumerate(items):
             if isinstance(item, str):
@@ -142,6 +140,8 @@ class Embedder:
         if len(ids) < len(parts):
             ids = await joined_parts(self.inputs, parts, self.inputs.served.policy.parse_special, "input")
             ids = [*prefix, *ids, *suffix] if isinstance(parts[0], str) else ids
+        elif room.refused_above:  # The source's length is for text. Ids are truncated only on request.
+            room = replace(room, tokens=self.inputs.limit, refused_above=self.inputs.limit)
         start = prefix if ids[: len(prefix)] == prefix else []
         end = suffix if ids[len(ids) - len(suffix) :] == suffix else []
         return room.fitted(ids, start, end, "input", index)

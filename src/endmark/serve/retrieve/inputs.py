@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -11,14 +12,16 @@ from endmark.read.source.messages import Frame
 from endmark.read.source.reader import Source
 from endmark.serve.encoding import Encoder, Tokenize
 from endmark.serve.errors import Refusal
-from endmark.serve.retrieve.cutting import Room, cut_pair
 from endmark.serve.retrieve.requests import Cutting
-from endmark.serve.retrieve.weights.tokenizer import SourceTokenizer
+from endmark.serve.retrieve.truncation import Room, cut_pair
+from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
 from endmark.serve.served import Served
 
 _T = TypeVar("_T")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_FOR_A_THREAD = 1 << 14
+# `tokenizers` takes hundreds of bytes for each token, so long texts wait for their turn on one thread.
+_TOKENIZING_THREAD = ThreadPoolExecutor(1)
 _CHARACTERS_PER_CALL = 1 << 16
 # A text up to this long is always tokenized whole.
 _FIRST_WINDOW = 1 << 14
@@ -38,7 +41,7 @@ class Pair(NamedTuple):
 class Inputs:
     served: Served
     encoder: Encoder
-    tokenizer: SourceTokenizer | None
+    tokenizer: HfTokenizer | None
     source: Source | None
     limit: int
     """The most tokens that the engine takes."""
@@ -48,24 +51,29 @@ class Inputs:
         encoding = self.source.encoding if self.source else None
         side, length = request.truncation_side, request.truncate_prompt_tokens
         cuts_start = side == "left" if side else bool(encoding and encoding.cuts_start)
-        if length is None and not (self.served.policy.truncate if request.truncate is None else request.truncate):
-            return Room(self.limit, False, cuts_start)
         if length == 0:
             raise Refusal("truncate_prompt_tokens must be -1, or at least 1", "truncate_prompt_tokens")
         if length is None or length == -1:
             length = encoding.lengths.get(task or "", encoding.max_length) if encoding else None
-        return Room(min(self.limit, length or self.limit), True, cuts_start)
+        tokens = min(self.limit, length or self.limit)
+        if request.truncate_prompt_tokens or request.truncate:
+            return Room(tokens, None, cuts_start)
+        if request.truncate is False:
+            return Room(tokens, tokens, cuts_start)
+        # Unasked, a text that fits the context is truncated as in the source, whose result is the right one.
+        return Room(tokens, None if self.served.policy.truncate else self.limit, cuts_start)
 
     async def clipped(self, text: str, room: Room, field: str, index: int = 0) -> str:
         """As much of a client's text as can matter. Tokenizing all of a huge one would take gigabytes."""
         _require_unicode([text], field)
-        window = max(_FIRST_WINDOW, room.tokens * _CHARACTERS_PER_TOKEN)
+        needed = room.refused_above or room.tokens
+        window = max(_FIRST_WINDOW, needed * _CHARACTERS_PER_TOKEN)
         last = max(_LAST_WINDOW, 4 * window)
         while window < len(text):
             part = text[-window:] if room.cuts_start else text[:window]
             (ids,) = await self.encoder.untrusted([part], self._tokenize)
-            if len(ids) > room.tokens + _UNSURE_TOKENS:
-                if not room.cuts:
+            if len(ids) > needed + _UNSURE_TOKENS:
+                if room.refuses(len(ids)):
                     raise room.too_long(f"{field} {index} has about {len(ids) * len(text) // window} tokens", field)
                 return part
             if window == last:
@@ -164,8 +172,8 @@ def _require_unicode(texts: Sequence[str], field: str | None = None) -> None:
         raise Refusal("the text is not valid Unicode", field)
 
 
-async def _by_source(tokenizer: SourceTokenizer, texts: Sequence[str], all_markers: bool = False) -> list[list[int]]:
+async def _by_source(tokenizer: HfTokenizer, texts: Sequence[str], all_markers: bool = False) -> list[list[int]]:
     _require_unicode(texts)
     if sum(map(len, texts)) < _CHARACTERS_FOR_A_THREAD:
         return tokenizer.encode(texts, all_markers)
-    return await asyncio.to_thread(tokenizer.encode, texts, all_markers)
+    return await asyncio.get_running_loop().run_in_executor(_TOKENIZING_THREAD, tokenizer.encode, texts, all_markers)

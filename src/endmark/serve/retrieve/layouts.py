@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from endmark.errors import SourceError
 from endmark.read.source.messages import Frame, MessageTemplate, Shape
 from endmark.serve.errors import Refusal
-from endmark.serve.retrieve.cutting import Room
 from endmark.serve.retrieve.inputs import Inputs, Pair
 from endmark.serve.retrieve.prompts import INSTRUCTION, around_the_document
+from endmark.serve.retrieve.truncation import Room
 
 ROLES = ("query", "document")
 
@@ -89,7 +89,7 @@ class InPrompt(Layout):
         if len(ids) <= room.tokens:
             return ids
         start, end = await encoder.prompt(head), await encoder.prompt(tail)
-        if room.cuts and len(start) + len(end) >= room.tokens:
+        if not room.refuses(len(ids)) and len(start) + len(end) >= room.tokens:
             raise Refusal(f"the query and the prompt leave no room for a document in {room.tokens} tokens", "query")
         return room.fitted(ids, ids[: len(start)], end, "document", index)
 

@@ -6,7 +6,7 @@ Every list stops at its first wrong item, so that a long one costs little to ref
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -70,6 +70,11 @@ class _Body(BaseModel):
     @classmethod
     def _respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
         return body
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """For a route whose API gives an absent field another meaning."""
+        absent = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=absent)
 
 
 @cache

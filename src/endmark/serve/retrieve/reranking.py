@@ -13,11 +13,11 @@ from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Engine
 from endmark.serve.errors import Refusal
 from endmark.serve.markers import ZERO_WIDTH_SPACE
-from endmark.serve.retrieve.cutting import Room
 from endmark.serve.retrieve.inputs import Inputs
 from endmark.serve.retrieve.layouts import Job, Layout, query_prompt
 from endmark.serve.retrieve.prompts import FIELD
 from endmark.serve.retrieve.requests import Rerank
+from endmark.serve.retrieve.truncation import Room
 from endmark.serve.retrieve.vectors import pooled
 from endmark.serve.retrieve.weights.arrays import Array
 from endmark.serve.retrieve.weights.layers import Layer, log_odds, sigmoid
@@ -37,10 +37,10 @@ class Reranker(ABC):
     def engine(self) -> Engine:
         return self.inputs.served.engine
 
-    async def reply(self, request: Rerank) -> Any:
+    async def reply(self, request: Rerank, room: Room) -> Any:
         documents = request.items
-        scores, tokens = await self.score(request, documents)
-        order = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n]
+        scores, tokens = await self.score(request, documents, room)
+        order = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n or None]
         shown = request.return_documents or request.return_text
         if request.texts:
             return [{"index": i, "score": scores[i], **({"text": documents[i]} if shown else {})} for i in order]
@@ -51,34 +51,33 @@ class Reranker(ABC):
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": self.inputs.served.name, "results": results, "usage": usage}
 
-    async def cohere_reply(self, request: Rerank) -> Json:
-        """Cohere's service cuts long documents unasked, and its clients cannot ask."""
-        update = {"documents": request.items, "texts": None, "truncate": request.truncate is not False}
-        reply: Json = await self.reply(request.model_copy(update=update))
+    async def cohere_reply(self, request: Rerank, room: Room) -> Json:
+        reply: Json = await self.reply(request.model_copy(update={"documents": request.items, "texts": None}), room)
         meta = {"api_version": {"version": "2"}, "tokens": {"input_tokens": reply["usage"]["total_tokens"]}}
         return reply | {"id": secrets.token_hex(16), "meta": meta}
 
-    async def score(self, request: Rerank, documents: list[str]) -> tuple[list[float], int]:
+    async def score(self, request: Rerank, documents: list[str], room: Room) -> tuple[list[float], int]:
         """The scores, and the number of tokens that went into them."""
-        scores, tokens = await self._scores(await self._job(request, documents), request.raw_scores)
+        scores, tokens = await self._scores(await self._job(request, documents, room), request.raw_scores)
         return [float(row[0]) for row in scores], tokens
 
-    async def _job(self, request: Rerank, documents: list[str]) -> Job:
+    async def _job(self, request: Rerank, documents: list[str], room: Room) -> Job:
         if request.instruction is not None and not self.takes_instruction:
             message = "instruction needs a reranker whose prompt has one, and an engine that takes ids"
             raise Refusal(message, "instruction")
-        room, clipped, most = self.inputs.room(request), self.inputs.clipped, request.max_tokens_per_doc
+        clipped, most = self.inputs.clipped, request.max_tokens_per_doc
         query = await clipped(request.query, room, "query")
         instruction = request.instruction and await clipped(request.instruction, room, "instruction")
         if (size := (len(query) + len(instruction or "")) * len(documents)) > _MAX_REPEATED_CHARACTERS:
             limit = f"past the limit of {_MAX_REPEATED_CHARACTERS}"
             raise Refusal(f"the query, once for each document, makes {size} characters, {limit}", "query", 413)
-        each = Room(min(most, room.tokens), cuts=True, cuts_start=False) if most else room
+        each = Room(min(most, room.tokens), refused_above=None, cuts_start=False) if most else room
         documents = [await clipped(text, each, "document", index) for index, text in enumerate(documents)]
         return Job(query=query, documents=documents, instruction=instruction, room=room, per_document=most)
 
     def _scaled(self, logits: Array, raw: bool | None) -> Array:
-        return self.activation(logits) if raw is None else logits if raw else sigmoid(logits)
+        # In float32 the sigmoid is 1 for every logit over 17, which would lose the order of the best documents.
+        return self.activation(logits) if raw is None else logits if raw else sigmoid(logits.astype(np.float64))
 
     @property
     def takes_instruction(self) -> bool:

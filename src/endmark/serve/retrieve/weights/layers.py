@@ -22,7 +22,7 @@ def identity(x: Array) -> Array:
 
 def sigmoid(x: Array) -> Array:
     """In this form it neither overflows nor rounds a small chance to zero."""
-    return np.asarray(np.exp(-np.logaddexp(0, -x)), dtype=np.float32)
+    return np.asarray(np.exp(-np.logaddexp(0, -x)), dtype=x.dtype)
 
 
 def log_odds(yes: Array, no: Array) -> Array:

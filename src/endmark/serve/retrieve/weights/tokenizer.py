@@ -1,4 +1,4 @@
-"""A source's own tokenizer, for the scripts on which llama.cpp's differs."""
+"""A source's own tokenizer, run here by `tokenizers`, for the texts on which llama.cpp's differs."""
 
 import logging
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _BERT_SETTINGS = {
 _log = logging.getLogger("endmark")
 
 
-class SourceTokenizer:
+class HfTokenizer:
     def __init__(self, tokenizer: Tokenizer, parse_special: bool) -> None:
         self._tokenizer = tokenizer
         self._tokenizer.no_padding()
@@ -50,12 +50,12 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
-def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> SourceTokenizer | None:
+def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> HfTokenizer | None:
     if matched is None:
         return None
     source = matched.source
     if not has_same_ids(source, matched.vocabulary):
-        _log.warning("some of the source's tokens are not the GGUF's, so the engine's tokenizer is used")
+        _log.warning("some of the source's tokens are not the GGUF's, so the GGUF's tokenizer is used")
         return None
     text = read_text(source.files, source.folder + "tokenizer.json")
     try:
@@ -63,10 +63,10 @@ def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> Sour
     except Exception as error:  # tokenizers raises nothing narrower.
         raise SourceError(f"{source.name}: its tokenizer cannot be loaded: {error}") from error
     if tokenizer is None:
-        _log.warning("the source has no tokenizer.json, so the engine's tokenizer is used")
+        _log.warning("the source has no tokenizer.json, so the GGUF's tokenizer is used")
         return None
     _configure(tokenizer, source)
-    return SourceTokenizer(tokenizer, parse_special)
+    return HfTokenizer(tokenizer, parse_special)
 
 
 def _configure(tokenizer: Tokenizer, source: Source) -> None:
