@@ -9,6 +9,7 @@ from endmark.backends.merging import whole_reply
 from endmark.serve.errors import Refusal
 from endmark.serve.generate.dialects.messages import Messages, MessagesReply
 from endmark.serve.generate.dialects.responses import Responses
+from endmark.serve.generate.tools import narrowed_tools, refuse_unusable_tools
 
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}
@@ -67,10 +68,18 @@ def test_a_stamp_that_changes_with_each_request_does_not_spoil_the_cache():
     assert first == second
 
 
-def test_a_named_tool_is_the_only_one_and_is_required():
+@pytest.mark.parametrize(
+    ("choice", "mode"),
+    [
+        ({"type": "function", "name": "g"}, "required"),
+        ({"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "g"}]}, "required"),
+        ({"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "g"}]}, "auto"),
+    ],
+)
+def test_a_named_tool_is_the_only_one(choice, mode):
     tools = [{"type": "function", "name": name} for name in "fg"]
-    further = Responses(input="a", tools=tools, tool_choice={"type": "function", "name": "g"}).as_chat().further
-    assert ([tool["function"]["name"] for tool in further["tools"]], further["tool_choice"]) == (["g"], "required")
+    fields = narrowed_tools(Responses(input="a", tools=tools, tool_choice=choice).as_chat())
+    assert ([tool["function"]["name"] for tool in fields["tools"]], fields["tool_choice"]) == (["g"], mode)
 
 
 @pytest.mark.parametrize(
@@ -80,11 +89,13 @@ def test_a_named_tool_is_the_only_one_and_is_required():
         ({"input": [{"type": "item_reference"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"tool_choice": {"type": "function", "name": "g"}}, "tool_choice"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "function", "name": "f"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
     ],
 )
 def test_refusals(fields, named):
     with pytest.raises(Refusal, match=named):
-        Responses(**{"input": "a"} | fields).as_chat()
+        refuse_unusable_tools(Responses(**{"input": "a"} | fields).as_chat())
 
 
 def test_text_and_two_calls_of_which_the_last_is_cut_short():
@@ -98,4 +109,4 @@ def test_text_and_two_calls_of_which_the_last_is_cut_short():
 def test_a_whole_reply_holds_only_so_many_probabilities():
     chunk = {"choices": [{"index": 0, "logprobs": {"content": [{"top_logprobs": [{}] * 1000}]}}]}
     with pytest.raises(EngineError, match="ask for a stream"):
-        asyncio.run(whole_reply(streamed([chunk] * 500)))
+        asyncio.run(whole_reply(streamed([chunk] * 500), dict))

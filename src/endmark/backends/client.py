@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 
 import aiohttp
 
+from endmark.backends.workload import Task, Workload
 from endmark.errors import EndmarkError, UsageError
 
 Json: TypeAlias = dict[str, Any]
@@ -81,6 +82,7 @@ class Client:
         # Each of these takes one more of the engine's threads.
         self._relaying, self._fetching_a_file = asyncio.Semaphore(2), asyncio.Semaphore(2)
         self._health: asyncio.Task[bool] | None = None
+        self.workload = Workload()
 
     async def close(self) -> None:
         await self._pooled.close()
@@ -101,7 +103,9 @@ class Client:
             return await self._fresh.request(method, url, data=content, headers=headers, allow_redirects=False)
 
     @asynccontextmanager
-    async def _exchange(self, path: str, body: Json | None, streams: bool) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _exchange(
+        self, path: str, body: Json | None, streams: bool
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, Task]]:
         if self.routed_model and body is not None:
             body = body | {"model": self.routed_model}
         try:
@@ -109,12 +113,13 @@ class Client:
         except ValueError as error:
             raise EngineError(400, "the request holds a number that is not finite") from error
         try:
-            # Leaving before the end of the body closes the connection.
-            async with await self._send(path, content, streams) as response:
-                if response.status != 200:
-                    text = await response.read()
-                    raise _refusal(response.status, _parsed(text) if text.startswith(b"{") else text[:200])
-                yield response
+            with self.workload.task(len(content or b"")) as task:
+                # Leaving before the end of the body closes the connection.
+                async with await self._send(path, content, streams) as response:
+                    if response.status != 200:
+                        text = await response.read()
+                        raise _refusal(response.status, _parsed(text) if text.startswith(b"{") else text[:200])
+                    yield response, task
         except (aiohttp.ClientError, OSError) as error:
             raise _no_answer(error) from error
 
@@ -132,7 +137,8 @@ class Client:
             body = body and self._for_the_routed_model(body)
         headers = self._headers | {"Content-Type": content_type}
         async with self._relaying:
-            return await self._fetch(method, path, params=query, data=body or None, headers=headers)
+            with self.workload.task(len(body)):
+                return await self._fetch(method, path, params=query, data=body or None, headers=headers)
 
     def _for_the_routed_model(self, body: bytes) -> bytes:
         try:
@@ -144,6 +150,10 @@ class Client:
         """Asked for without our key, so that the engine gives only what it would give to anyone."""
         async with self._fetching_a_file:
             return await self._fetch("GET", path, timeout=aiohttp.ClientTimeout(_FILE_SECONDS))
+
+    async def metrics(self) -> str:
+        """Never queues behind other calls."""
+        return (await self._fetch("GET", "/metrics", headers=self._headers)).body.decode(errors="replace")
 
     async def is_healthy(self) -> bool:
         """Has a deadline, and never queues behind other calls. Those who ask at the same time share an answer."""
@@ -166,12 +176,12 @@ class Client:
             raise _no_answer(error) from error
 
     async def call(self, path: str, body: Json | None = None) -> Any:
-        async with self._exchange(path, body, streams=False) as response:
+        async with self._exchange(path, body, streams=False) as (response, _):
             return _parsed(await response.read() or b"null")
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         """The events of a stream. Closing the generator hangs up, which cancels the generation."""
-        async with self._exchange(path, body, streams=True) as response:
+        async with self._exchange(path, body, streams=True) as (response, task):
             pending = b""
             # Split as bytes: as text, a line separator inside a token would end the line.
             async for chunk in response.content.iter_any():
@@ -183,4 +193,6 @@ class Client:
                     event = _parsed(data)
                     if field == b"error" or "error" in event:
                         raise _refusal(500, event)
+                    if "prompt_progress" not in event:
+                        task.prompt_bytes = 0
                     yield event

@@ -11,12 +11,13 @@ from tempfile import TemporaryDirectory
 from endmark.backends.client import Client, EngineError
 from endmark.backends.embedded import Embedded
 from endmark.backends.engine import Engine, Slots
-from endmark.backends.flags import refuse_our_flags
+from endmark.backends.flags import number_in, refuse_our_flags
 from endmark.backends.listing import chosen_model
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.process import EngineProcess
-from endmark.backends.settings import EngineOptions, Launch
+from endmark.backends.settings import USUAL_BATCH, EngineOptions, Launch
 from endmark.backends.vllm import Vllm
+from endmark.backends.watchdog import Watchdog
 from endmark.errors import EngineFailed, UsageError
 from endmark.profiles.registry import DEFAULT
 from endmark.resolve.case import Case
@@ -71,8 +72,10 @@ async def connect(case: Case, options: EngineOptions, launch: Launch | None, nam
         engine.client = await stack.enter_async_context(aclosing(Client(first.url, key, slots and slots + 2)))
         engine.client.routed_model = first.routed_model
         engine.slot = Slots(slots and slots + 1)
-        if process:
-            stack.callback(asyncio.create_task(_keep_alive(process, engine.client)).cancel)
+        if process and launch and isinstance(engine, LlamaServer):
+            batch = number_in(options.flags, "-b", "--batch-size") or launch.batch or USUAL_BATCH
+            watchdog = Watchdog(engine, batch, None if launch.pooling else await engine.seconds_for_a_token())
+            stack.callback(asyncio.create_task(_keep_alive(process, engine.client, watchdog)).cancel)
         yield engine
 
 
@@ -122,13 +125,17 @@ async def _start(process: EngineProcess, client: Client) -> bool:
     return False
 
 
-async def _keep_alive(process: EngineProcess, client: Client) -> None:
+async def _keep_alive(process: EngineProcess, client: Client, watchdog: Watchdog) -> None:
     pause = 0.5
     while True:
         await asyncio.sleep(0.2)
         if not process.is_alive:
             _log.warning("the engine died, so it is being started again")
-            if await _start(process, client):
-                pause = 0.5
-            else:
-                await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        elif await watchdog.sees_a_cancellation_ignored():
+            _log.warning("the engine is stuck on a request that was cancelled, so it is being restarted")
+        else:
+            continue
+        if await _start(process, client):
+            pause = 0.5
+        else:
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))

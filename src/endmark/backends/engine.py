@@ -3,9 +3,9 @@
 import asyncio
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from endmark.backends.client import Client, Json
 from endmark.backends.settings import Launch
@@ -115,11 +115,20 @@ class Engine(ABC):
     @abstractmethod
     def control_fields(self, controls: Controls) -> Json: ...
 
+    def respelled(self, fields: Json) -> Json:
+        """A request's sampling fields, with those that it knows under another name."""
+        return fields
+
     def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         return self.client.events(path, body)
 
-    async def whole(self, path: str, body: Json) -> Any:
-        return await self.client.call(path, body)
+    async def whole(self, path: str, body: Json, tidied: Callable[[Json], Json]) -> Json:
+        """`tidied` gets the reply, or each chunk where the reply is put together from a stream."""
+        return tidied(await self.client.call(path, body))
+
+    @property
+    def takes_media(self) -> bool:
+        return any(self.survey.props.get("modalities", {}).values())
 
     async def wrapping(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids that it puts before and after a text."""

@@ -42,7 +42,12 @@ def refuse_our_flags(flags: tuple[str, ...]) -> None:
 
 def slots_in(flags: tuple[str, ...]) -> int | None:
     """The number of slots, if the operator's own flags give one."""
-    given = [value for flag, value in pairwise(flags) if flag in ("-np", "--parallel") and value.isdecimal()]
+    count = number_in(flags, "-np", "--parallel")
+    return count if count and count > 0 else None
+
+
+def number_in(flags: tuple[str, ...], *names: str) -> int | None:
+    given = [value for flag, value in pairwise(flags) if flag in names and value.removeprefix("-").isdecimal()]
     return int(given[-1]) if given else None
 
 

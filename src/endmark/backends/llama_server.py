@@ -4,12 +4,13 @@ import asyncio
 import re
 import shutil
 import subprocess
-from collections.abc import AsyncGenerator, Iterator, Sequence
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Controls, Engine, Survey
@@ -84,6 +85,13 @@ class LlamaServer(Engine):
         # Both are always sent, as builds differ in which of them lifts an engine's own --ignore-eos.
         return {"ignore_eos": False, "logit_bias": controls.biases, "stop": controls.stop_strings}
 
+    def respelled(self, fields: Json) -> Json:
+        penalty = fields.get("repetition_penalty", 1)
+        if penalty == 1 or "repeat_penalty" in fields:
+            return fields
+        # In transformers and vLLM the penalty covers the whole context.
+        return {"repeat_penalty": penalty, "repeat_last_n": self.survey.context} | fields
+
     def _rounds(self, body: Json) -> Iterator[tuple[int, Json]]:
         """Requests for as many answers as it gives at once, each with the number of its first answer."""
         wanted, at_once = body.get("n", 1), self.survey.answers_at_once
@@ -107,11 +115,11 @@ class LlamaServer(Engine):
                         usage["total_tokens"] = usage["prompt_tokens"] + generated
                     yield event
 
-    async def whole(self, path: str, body: Json) -> Any:
+    async def whole(self, path: str, body: Json, tidied: Callable[[Json], Json]) -> Json:
         if not (body.get("logprobs") and body.get("tools")):
             # When busy, it notices a hang-up only as it next writes, so a whole reply is streamed too.
             streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-            return await whole_reply(self.stream(path, streamed))
+            return await whole_reply(self.stream(path, streamed), tidied)
         # It refuses to stream these.
         reply, *others = [await self.client.call(path, request) for _, request in self._rounds(body)]
         for other in others:
@@ -119,7 +127,18 @@ class LlamaServer(Engine):
             reply["choices"] += [choice | {"index": first + choice["index"]} for choice in other["choices"]]
             for count in "completion_tokens", "total_tokens":
                 reply["usage"][count] += other["usage"]["completion_tokens"]
-        return reply
+        return tidied(reply)
+
+    async def task_count(self) -> int:
+        """The tasks that it is working on or has queued. The answer comes from the loop that does that work."""
+        counts = re.findall(r"^llamacpp:requests_(?:processing|deferred) (\d+)", await self.client.metrics(), re.M)
+        return sum(map(int, counts))
+
+    async def seconds_for_a_token(self) -> float:
+        started = time.monotonic()
+        with suppress(EngineError):  # A token that is no whole character can fail the reply.
+            await self.client.call("/completion", {"prompt": [0], "n_predict": 1})
+        return time.monotonic() - started
 
     async def surveyed(self, case: Case, listed: Json) -> Survey:
         props, markers = await self.client.call("/props"), case.needed.markers

@@ -1,6 +1,6 @@
 """Puts the chunks of a streamed chat reply together again."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from endmark.backends.client import EngineError, Json
@@ -21,13 +21,13 @@ class ProbabilityBudget:
             raise EngineError(413, f"a whole reply holds at most {MAX_PROBABILITIES:,} probabilities; ask for a stream")
 
 
-async def whole_reply(chunks: AsyncGenerator[Json, None]) -> Json:
+async def whole_reply(chunks: AsyncGenerator[Json, None], tidied: Callable[[Json], Json]) -> Json:
     reply: Json = {}
     choices: dict[int, Json] = {}
     budget = ProbabilityBudget()
     async with aclosing(chunks):
         async for chunk in chunks:
-            reply |= chunk
+            reply |= (chunk := tidied(chunk))
             for part in chunk.get("choices") or ():
                 start = {"index": part["index"], "message": {"role": "assistant", "content": ""}}
                 choice = choices.setdefault(part["index"], start)

@@ -7,6 +7,7 @@ from endmark.read.gguf.metadata import Edit
 
 LOOPBACK = "127.0.0.1"
 USUAL_SLOTS = 4
+USUAL_BATCH = 2048
 _SPARE_HTTP_THREADS = 8
 
 

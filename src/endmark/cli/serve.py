@@ -3,7 +3,9 @@
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
 
+from endmark.backends.flags import number_in
 from endmark.cli import options
 from endmark.cli.engine_options import add_engine_options, engine_options, needing_extra, number
 from endmark.errors import UsageError
@@ -59,21 +61,25 @@ def run(arguments: Namespace) -> int:
     with needing_extra("serve"):
         from endmark.serve.http.guard import Access
         from endmark.serve.http.run import serve
+        from endmark.serve.repairing import loses_messages
         from endmark.serve.served import Policy
 
     if arguments.api_key == "":
         raise UsageError("--api-key is empty, which would guard nothing")
-    model = load_one(
-        arguments.model, wishes=Wishes(arguments.template, arguments.lenient), **options.evidence(arguments)
-    )
+    load = partial(load_one, arguments.model, **options.evidence(arguments))
+    model = load(wishes=Wishes(arguments.template, arguments.lenient))
+    if not (arguments.lenient or arguments.upstream) and loses_messages(model):
+        model = load(wishes=Wishes(arguments.template, lenient=True))
+    engine = engine_options(arguments)
     policy = Policy(
         ignore_eos=arguments.ignore_eos,
         truncate=arguments.truncate,
         parse_special=arguments.parse_special,
+        sse_ping_interval=number_in(engine.flags, "--sse-ping-interval"),
         query_prompt=arguments.query_prompt,
         document_prompt=arguments.document_prompt,
     )
     api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
     access = Access(api_key=api_key, origins=tuple(arguments.allow_origin), max_requests=arguments.queue)
-    serve(model, engine_options(arguments), policy, (arguments.host, arguments.port), access)
+    serve(model, engine, policy, (arguments.host, arguments.port), access)
     return 0

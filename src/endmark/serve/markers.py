@@ -9,7 +9,6 @@ from typing import Any
 
 from endmark.contract.vocabulary import Vocabulary
 
-ZERO_WIDTH_SPACE = "\u200b"
 _LONGEST_MARKER = 200
 
 
@@ -62,6 +61,10 @@ class Markers:
                 if (safe := self.defused(parsed := loads(arguments), filler)) != parsed:
                     defused["arguments"] = dumps(safe, ensure_ascii=False)
         return defused
+
+    def each_defused(self, values: list[Any], filler: str) -> list[Any]:
+        """For values that no template puts together."""
+        return [self.defused(value, filler) for value in values]
 
     def _with_parts_joined(self, items: list[Any]) -> list[Any]:
         joined = []

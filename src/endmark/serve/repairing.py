@@ -9,13 +9,15 @@ from pathlib import Path
 
 from endmark.backends.flags import has_flag_for
 from endmark.backends.llama_server import LlamaServer
-from endmark.errors import WriteError, reason
+from endmark.errors import WriteError, WrongResults, reason
+from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Edit
 from endmark.read.gguf.writer import encode_header
 from endmark.read.headers import HeaderReader
 from endmark.read.locate.location import LocalPart, numbered, real
 from endmark.read.models import Model, local_path
 from endmark.read.reading import PackagingEdit
+from endmark.read.template.lenient import mishandled
 from endmark.repair.cache import cache_folder
 from endmark.repair.output import write_output
 from endmark.repair.plan import plan_repair
@@ -50,9 +52,21 @@ def repaired(model: Model, case: Case, backend: type[LlamaServer]) -> Repaired:
     try:
         return Repaired(_cached_copy(model, edits), edited, edits)
     except WriteError as error:
-        left = listed(edit.key for edit in edits if edit not in told)
-        _log.warning("%s stays uncorrected: %s; ENDMARK_CACHE names another folder", printable(left), error)
-        return Repaired(model, case.edited(told), told, told)
+        left, partly = [edit.key for edit in edits if edit not in told], case.edited(told)
+        cause = f"{printable(listed(left))} stays uncorrected: {error}; ENDMARK_CACHE names another folder"
+        errors = diagnose(partly, backend.profiles).errors
+        changes_template = any(key.startswith(keys.CHAT_TEMPLATE) for key in left)
+        if changes_template or any(found.fixable and found.rule in ON_IDS for found in errors):
+            raise WrongResults("prompts", cause) from error
+        _log.warning("%s", cause)  # The server makes up for the rest in each request.
+        return Repaired(model, partly, told, told)
+
+
+def loses_messages(model: Model) -> bool:
+    """Whether the chat template silently leaves out a message that `--lenient` would keep."""
+    case = Case(model.reading)
+    rendering = case.edited(case.facts.asked).facts.own_rendering if case.generates else None
+    return rendering is not None and not rendering.drops.isdisjoint(mishandled(rendering))
 
 
 def warn_of_what_remains(case: Case, profile: str) -> None:

@@ -61,6 +61,7 @@ class Generation(Open):
     logit_bias: Annotated[BiasPairs, Field(max_length=MAX_BIASES)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] | None = None
     seed: Annotated[int, BeforeValidator(_whole)] | None = None
+    sse_ping_interval: Count | None = None
 
     @model_validator(mode="before")
     @classmethod

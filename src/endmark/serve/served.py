@@ -18,6 +18,7 @@ class Policy:
     ignore_eos: bool = False
     truncate: bool = False
     parse_special: bool = False
+    sse_ping_interval: int | None = None
     query_prompt: str | None = None
     document_prompt: str | None = None
 

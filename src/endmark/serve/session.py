@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from endmark.backends.connect import chosen_backend, connect
 from endmark.backends.settings import EngineOptions
-from endmark.errors import SourceInPlaceOfGguf
+from endmark.errors import SourceInPlaceOfGguf, UsageError
 from endmark.read.models import Model, local_path
 from endmark.resolve.case import Case
 from endmark.resolve.kind import is_causal
@@ -44,11 +44,25 @@ class Session:
         return self.service
 
 
+def _refuse_unusable_template(case: Case, is_upstream: bool) -> None:
+    if not (case.facts.has_chosen_template or case.facts.lenient):
+        return
+    flag = "--template" if case.facts.has_chosen_template else "--lenient"
+    if not case.generates:
+        raise UsageError(f"{flag} is for a model that generates, and this model's kind is {case.kind}")
+    if is_upstream:
+        advice = f"leave out --upstream, or start the upstream on a file that `fix` has repaired with {flag}"
+        raise UsageError(
+            f"{flag} cannot be combined with --upstream, which renders chats by its own template; {advice}"
+        )
+
+
 @asynccontextmanager
 async def open_session(model: Model, options: EngineOptions, policy: Policy) -> AsyncIterator[Session]:
     case, backend = Case(model.reading), chosen_backend(options)
     if model.location is None:
         raise SourceInPlaceOfGguf(model.name)
+    _refuse_unusable_template(case, is_upstream=backend is None)
     package = model.location.ollama
     name = PurePath(model.name).name if model.location.path and not package else model.name
     cure = repaired(model, case, backend) if backend else Repaired(model, case)

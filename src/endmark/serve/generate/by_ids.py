@@ -7,6 +7,7 @@ from typing import Literal
 
 from endmark.backends.client import EngineError, Json
 from endmark.serve.encoding import Encoder
+from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import Sampling, with_bans
 from endmark.serve.generate.stop_strings import StopStrings
 from endmark.serve.served import Served
@@ -41,6 +42,7 @@ class Answer:
         self._has_own_prompt = bool(prompt)
         self._count = 0
         self._matcher = StopStrings(sampling.stop_strings)
+        self._unescaper = sampling.escape and Unescaper(sampling.escape)
         room = served.engine.survey.context - len(prompt)
         self._limit = room if sampling.limit is None else min(room, sampling.limit)
         self._last = Step()
@@ -54,7 +56,8 @@ class Answer:
                     async for step in steps:
                         yield step
         self._last.end = self._last.end or "limit"
-        self._last.text, self._last.count = self._matcher.flush(), self._count
+        held = self._unescaper.flush() if self._unescaper and not self._matcher.matched else ""
+        self._last.text, self._last.count = self._matcher.flush() + held, self._count
         yield self._last
 
     def _body(self, count: int) -> Json:
@@ -116,7 +119,7 @@ class Answer:
         # The engine gives no id for a token that ends inside a character, so those are found again from the text.
         tokens = [token] if gained == 1 else (await self._encoder.literal([text]))[0] + ([token] if hidden else [])
         self._ids += tokens
-        shown = self._matcher.feed(text)
+        shown = self._matcher.feed(self._unescaper.feed(text) if self._unescaper else text)
         shown += self._matcher.feed(hidden, visible=False) if hidden and not self._matcher.matched else ""
         if self._matcher.matched:
             self._last.end, self._last.stop_string = "word", self._matcher.matched

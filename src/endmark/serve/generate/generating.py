@@ -1,6 +1,6 @@
 """Carries out the plan for a generation request."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from endmark.serve.errors import Refusal
 from endmark.serve.generate.by_ids import Answer, Step
 from endmark.serve.generate.dialects.dialect import Dialect
 from endmark.serve.generate.limits import refuse_unfitting
+from endmark.serve.generate.pass_through import Relay
 from endmark.serve.generate.plan import (
     PassThrough,
     Sampling,
@@ -20,6 +21,7 @@ from endmark.serve.generate.plan import (
     plan_infill,
 )
 from endmark.serve.generate.replies import NativeReply, OpenAiReply, Reply, Steps
+from endmark.serve.generate.tools import ToolSupport
 from endmark.serve.requests import Chat, Completion, Generation, Infill
 from endmark.serve.served import Served
 
@@ -31,11 +33,13 @@ class Generator:
         self._engine = served.engine
         self._served = served
         self._encoder = encoder
+        self._tools = ToolSupport(served.engine)
 
     async def chat(self, request: Chat, names_stop_string: bool = False) -> Any:
         plan = plan_chat(request, self._served, names_stop_string)
+        await self._tools.refuse_losses(request)
         if isinstance(plan, PassThrough):
-            return await self._pass_through("/v1/chat/completions", plan.body)
+            return await Relay(self._served, "/v1/chat/completions", plan, self._tools.if_no_call(request)).reply()
         ids = self._fitting(await self._encoder.chat(plan.template_body))
         return await self._by_ids(request, self._openai_reply(request, [ids]), plan.sampling, [ids])
 
@@ -61,13 +65,20 @@ class Generator:
             return len(await self._engine.chat_ids(plan.body))
         return len(await self._encoder.chat(plan.template_body))
 
+    async def takes(self, request: Chat) -> bool:
+        """Whether the engine can render the chat and has room for it, which it says itself only when a slot is free."""
+        try:
+            return await self.chat_length(request) < self._engine.survey.context
+        except EngineError:
+            return False
+
     async def complete(self, request: Completion, native: bool) -> Any:
         if native and not self._engine.has_native_routes:
             raise Refusal("/completion is llama-server's route; with this engine use /v1/completions")
         plan = plan_completion(request, self._served)
         prompts = await self._encoded(request)
         if isinstance(plan, PassThrough):
-            return await self._pass_through("/v1/completions", plan.body | {"prompt": prompts})
+            return await Relay(self._served, "/v1/completions", PassThrough(plan.body | {"prompt": prompts})).reply()
         reply = self._native_reply(request, prompts) if native else self._openai_reply(request, prompts)
         echoes = [await self._echo(parts) for parts in request.prompts] if request.echo else []
         return await self._by_ids(request, reply, plan, prompts, echoes)
@@ -140,28 +151,3 @@ class Generator:
             async with aclosing(answer.steps()) as steps:
                 async for step in steps:
                     yield index, step
-
-    async def _pass_through(self, path: str, body: Json) -> Any:
-        if body.get("stream"):
-            return self._relayed(path, body)
-        async with self._engine.slot:
-            return self._tidied(await self._engine.whole(path, body))
-
-    async def _relayed(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
-        is_finished: dict[int, bool] = {}
-        async with self._engine.slot, aclosing(self._engine.stream(path, body)) as events:
-            async for event in events:
-                for choice in event.get("choices") or ():
-                    is_finished[choice["index"]] = is_finished.get(choice["index"]) or bool(choice.get("finish_reason"))
-                yield self._tidied(event)
-        if not is_finished or not all(is_finished.values()):
-            raise EngineError(502, "the engine ended its stream before the answer")
-
-    def _tidied(self, reply: Json) -> Json:
-        """With our name for the model, and without the special tokens that we made the engine print."""
-        for choice in reply.get("choices") or () if self._served.prints_special else ():
-            message = choice.get("message") or choice.get("delta") or {}
-            for name in ("content", "reasoning_content"):
-                if message.get(name):
-                    message[name] = self._served.markers.removed(message[name])
-        return reply | {"model": self._served.name}

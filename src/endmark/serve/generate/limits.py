@@ -9,7 +9,9 @@ from typing import Any
 
 from endmark.backends.merging import MAX_PROBABILITIES
 from endmark.serve.errors import Refusal, TooLong
+from endmark.serve.generate.patterns import MOST_REPEATS, ways_to_match
 from endmark.serve.requests import Generation
+from endmark.text import excerpt
 
 # Counts of tokens, for which the engine makes room before it looks at its context.
 _WINDOWS = (
@@ -31,8 +33,9 @@ _LISTS = {
 _MOST_OF_A_SAMPLER = 2
 _REPEATING = ("minItems", "maxItems", "minLength")
 _MOST_IN_A_SCHEMA = 100_000
-# The engine takes a greater upper bound for none.
-_MOST_REPEATS = 2000
+# At this many, llama.cpp b9222 takes a few tenths of a second for each token.
+_MOST_WAYS_TO_MATCH = 1500
+_LONGEST_PATTERNS = 1 << 16
 _LONGEST_EXPANSION = 1 << 22
 # A string or a class of characters, and the {m,n} after it.
 _REPEATED = re.compile(
@@ -55,7 +58,7 @@ def refuse_excess(request: Generation, context: int) -> None:
         elif name.startswith("speculative."):
             _require_within(name, value, _MOST_DRAFTED)
         elif name in _LISTS and isinstance(value, list | str):
-            if len(value) > _LISTS[name] or any(len(text) > _LONGEST_ITEM for text in _texts(value)):
+            if len(value) > _LISTS[name] or any(len(text) > _LONGEST_ITEM for text in texts_in(value)):
                 raise Refusal(f"{name} may have at most {_LISTS[name]} items of {_LONGEST_ITEM} characters", name)
         elif name in _TEXTS and isinstance(value, str) and len(value) > _TEXTS[name]:
             raise Refusal(f"{name} is longer than the limit of {_TEXTS[name]:,} characters", name)
@@ -67,39 +70,53 @@ def refuse_excess(request: Generation, context: int) -> None:
     if isinstance(samplers, list | str) and max(Counter(map(str, samplers)).values(), default=0) > _MOST_OF_A_SAMPLER:
         raise Refusal(f"samplers may name each at most {_MOST_OF_A_SAMPLER} times", "samplers")
     for name in "json_schema", "response_format", "logit_bias":
-        if sum(map(len, _texts(getattr(request, name, None)))) > _LEAST_TEXT:
+        if sum(map(len, texts_in(getattr(request, name, None)))) > _LEAST_TEXT:
             raise Refusal(f"{name} is longer than the limit of {_LEAST_TEXT:,} characters", name)
     for name in "json_schema", "response_format", "tools":
-        if sum(_repetitions(further.get(name))) > _MOST_IN_A_SCHEMA:
-            raise Refusal(f"{name}'s {', '.join(_REPEATING)} add up to more than {_MOST_IN_A_SCHEMA:,}", name)
+        _refuse_costly_schema(name, list(_keywords(further.get(name))))
     if isinstance(grammar := further.get("grammar"), str):
         _refuse_long_expansion(grammar)
 
 
-def _repetitions(schema: Any) -> Iterator[float]:
+def _refuse_costly_schema(name: str, keywords: list[tuple[str, Any]]) -> None:
+    counts = (value for key, value in keywords if key in _REPEATING and isinstance(value, int | float))
+    if sum(min(abs(count), sys.maxsize) for count in counts) > _MOST_IN_A_SCHEMA:
+        raise Refusal(f"{name}'s {', '.join(_REPEATING)} add up to more than {_MOST_IN_A_SCHEMA:,}", name)
+    patterns = {value for key, value in keywords if key == "pattern" and isinstance(value, str)}
+    if sum(map(len, patterns)) > _LONGEST_PATTERNS:
+        raise Refusal(f"{name}'s patterns are longer than the limit of {_LONGEST_PATTERNS:,} characters in all", name)
+    for pattern in patterns:
+        if ways_to_match(pattern) > _MOST_WAYS_TO_MATCH:
+            cause = f"can match one text in more than {_MOST_WAYS_TO_MATCH:,} ways, which would stall the engine"
+            advice = "lower its counts, or give each repeated group a separator that is not optional"
+            raise Refusal(f'the pattern "{excerpt(pattern)}" in {name} {cause}; {advice}', name)
+
+
+def _keywords(schema: Any) -> Iterator[tuple[str, Any]]:
+    """Those at any depth that size a grammar, with their values."""
     if isinstance(schema, list):
         for item in schema:
             if isinstance(item, dict | list):
-                yield from _repetitions(item)
+                yield from _keywords(item)
     elif isinstance(schema, dict):
         for key, value in schema.items():
-            if key in _REPEATING and isinstance(value, int | float):
-                yield min(abs(value), sys.maxsize)
-            yield from _repetitions(value)
+            if key in (*_REPEATING, "pattern"):
+                yield key, value
+            yield from _keywords(value)
 
 
 def _refuse_long_expansion(grammar: str) -> None:
     """The engine writes a repeated literal out in full."""
     length = 0
     for literal, least, most in _REPEATED.findall(grammar):
-        length += len(literal) * max(int(least or 1), min(int(most or 1), _MOST_REPEATS))
+        length += len(literal) * max(int(least or 1), min(int(most or 1), MOST_REPEATS))
     if length > _LONGEST_EXPANSION:
         raise Refusal(f"grammar repeats more than the limit of {_LONGEST_EXPANSION:,} characters", "grammar")
 
 
 def refuse_overlong(prompt: Any, context: int) -> None:
     """Text that cannot fit is not worth tokenizing. `prompt` is any part of a request."""
-    length, limit = sum(map(len, _texts(prompt))), max(_LEAST_TEXT, _CHARACTERS_PER_TOKEN * context)
+    length, limit = sum(map(len, texts_in(prompt))), max(_LEAST_TEXT, _CHARACTERS_PER_TOKEN * context)
     if length > limit:
         message = f"the prompt has {length:,} characters, which exceeds the available context size ({context} tokens)"
         raise TooLong(message, math.ceil(length / _CHARACTERS_PER_TOKEN), context)
@@ -124,15 +141,15 @@ def _require_within(name: str, value: Any, most: int) -> None:
         raise Refusal(f"{name} is beyond the limit of {most:,}", name)
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
             if not isinstance(item, int):
-                yield from _texts(item)
+                yield from texts_in(item)
     elif isinstance(value, dict):
         for key, item in value.items():
             yield key
             if key not in _MEDIA or key != value.get("type"):
-                yield from _texts(item)
+                yield from texts_in(item)

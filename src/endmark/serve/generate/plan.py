@@ -1,14 +1,16 @@
 """Decides how a generation request is carried out, or refuses it. No I/O."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from endmark.backends.client import Json
 from endmark.backends.engine import Biases, Controls
 from endmark.serve.errors import Refusal
-from endmark.serve.generate.limits import refuse_excess, refuse_many_parts, refuse_overlong
-from endmark.serve.markers import ZERO_WIDTH_SPACE
+from endmark.serve.escaping import ZERO_WIDTH_SPACE, Escape
+from endmark.serve.generate.limits import refuse_excess, refuse_many_parts, refuse_overlong, texts_in
+from endmark.serve.generate.tools import narrowed_tools, refuse_unusable_tools
 from endmark.serve.requests import MAX_CHOICES, Chat, Completion, Generation, Infill
 from endmark.serve.served import Served
 
@@ -38,11 +40,15 @@ class Sampling:
     can_resume: bool
     """False under a grammar, whose state a second request would lose."""
     route: str = "/completion"
+    escape: Escape | None = None
+    """What was put into the prompt, and must not come back in the answer."""
 
 
 @dataclass(frozen=True)
 class PassThrough:
     body: Json
+    escape: Escape | None = None
+    """What was put into the prompt, and must not come back in the answer."""
 
 
 @dataclass(frozen=True)
@@ -53,32 +59,44 @@ class ByIds:
 
 def plan_chat(request: Chat, served: Served, names_stop_string: bool = False) -> PassThrough | ByIds:
     """With `names_stop_string` the reply should say which one ended it, as llama-server's chat route does not."""
+    refuse_unusable_tools(request)
     request = _with_defaults(request, served)
     fields = {"messages": request.messages, **request.further}
     prompt = {name: fields[name] for name in _PROMPT_FIELDS if name in fields}
     refuse_excess(request, served.engine.survey.context)
     refuse_overlong(prompt, served.engine.survey.context)
-    escaped = served.defused(prompt, ZERO_WIDTH_SPACE)
+    escaped, escape = _escaped(prompt, served.defused, fields, served)
     logprobs = request.model_dump(include={"logprobs", "top_logprobs"}, exclude_none=True)
     if served.engine.takes_stop_controls:
-        return PassThrough(passed_body(request, served, served.chat_lacks_prefix) | escaped | logprobs)
+        return PassThrough(passed_body(request, served, served.chat_lacks_prefix) | escaped | logprobs, escape)
     needs_ids, needs_route = _why_by_ids(request, served), _why_pass_through(request, served)
     if needs_ids and needs_route:
         raise Refusal(f"{needs_ids} cannot be combined with {needs_route}, as llama-server's chat route takes no ids")
     prefers_ids = (
-        escaped != prompt
+        escape
+        or served.passable
         or served.chat_lacks_prefix
         or request.limit == 0
         or (names_stop_string and request.stop_strings)
         or _hidden_from_the_engine(_stop_strings(request, served), served)
     )
     if needs_route or not (needs_ids or prefers_ids):
-        return PassThrough(passed_body(request, served) | escaped | logprobs)
+        return PassThrough(passed_body(request, served) | escaped | logprobs, escape)
     template_body = {name: value for name, value in fields.items() if name in ("messages", *_TEMPLATE_FIELDS)}
     probabilities = {"n_probs": max(1, request.top_logprobs or 0)} if request.logprobs else {}
     if request.top_logprobs and not request.logprobs:
         raise Refusal("top_logprobs needs logprobs", "top_logprobs")
     return ByIds(template_body, _sampling(request, served, probabilities))
+
+
+def _escaped(
+    prompt: Any, defused: Callable[[Any, str], Any], fields: Json, served: Served
+) -> tuple[Any, Escape | None]:
+    """A prompt for the engine to tokenize, and its escape if it has one. `fields` is all that the client wrote."""
+    if (escaped := defused(prompt, ZERO_WIDTH_SPACE)) == prompt:
+        return prompt, None
+    escape = Escape.unused_in(texts_in(fields), served.all_markers.ids)
+    return escaped if escape.character == ZERO_WIDTH_SPACE else defused(prompt, escape.character), escape
 
 
 def plan_completion(request: Completion, served: Served) -> PassThrough | Sampling:
@@ -116,11 +134,11 @@ def plan_infill(request: Infill, served: Served) -> Sampling:
     for side in request.input_prefix, request.input_suffix:
         if isinstance(side, list):
             refuse_many_parts(side, max(context, _MOST_CODE_IDS))
-    files = request.input_extra or []
+    files, escape = request.input_extra or [], None
     if not served.policy.parse_special:
         # These can only go as text, in which the engine parses no other markers.
-        files = [served.visible_markers.defused(file, ZERO_WIDTH_SPACE) for file in files]
-    sampling = replace(_sampling(request, served, _continuation_options(request)), route="/infill")
+        files, escape = _escaped(files, served.visible_markers.each_defused, dict(request), served)
+    sampling = replace(_sampling(request, served, _continuation_options(request)), route="/infill", escape=escape)
     return _without_ids(sampling, "/infill", {"input_extra": files})
 
 
@@ -132,7 +150,7 @@ def _without_ids(sampling: Sampling, cause: str, prompt_fields: Json) -> Samplin
 
 
 def _with_defaults(request: Chat, served: Served) -> Chat:
-    changes: Json = {}
+    changes: Json = narrowed_tools(request) if served.engine.has_native_routes else {}
     if served.system_message and request.messages[0].get("role") not in ("system", "developer"):
         changes["messages"] = [{"role": "system", "content": served.system_message}, *request.messages]
     template_options = request.further.get("chat_template_kwargs", {})
@@ -265,14 +283,13 @@ def passed_body(request: Generation, served: Served, adds_prefix: bool = False) 
     )
     shared = request.model_dump(include={"stream", "stream_options", "n", "seed"}, exclude_none=True)
     limit = {} if request.limit is None else {"max_tokens": request.limit}
-    return request.further | shared | limit | served.engine.control_fields(controls)
+    return served.engine.respelled(request.further) | shared | limit | served.engine.control_fields(controls)
 
 
 def _sampling(request: Generation, served: Served, options: Json) -> Sampling:
     biases, bans = _biases(request, served)
-    further = {
-        name: value for name, value in request.further.items() if name not in (*_TEMPLATE_FIELDS, *_REPLY_FIELDS)
-    }
+    ours = (*_TEMPLATE_FIELDS, *_REPLY_FIELDS)
+    further = {name: value for name, value in served.engine.respelled(request.further).items() if name not in ours}
     return Sampling(
         options=further | options | ({} if request.seed is None else {"seed": request.seed}),
         biases=biases,

@@ -68,7 +68,7 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
         survey = served.engine.survey
         model = {"id": served.name, "object": "model", "created": started, "owned_by": "endmark"} | survey.listed
         # llama-server lists it once more, for clients that were written for Ollama.
-        abilities = ["completion", "multimodal"] if any(survey.props.get("modalities", {}).values()) else ["completion"]
+        abilities = ["completion", "multimodal"] if served.engine.takes_media else ["completion"]
         again = {"name": served.name, "model": served.name, "type": "model", "capabilities": abilities}
         return respond({"object": "list", "data": [model], "models": [again]})
 

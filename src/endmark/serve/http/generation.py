@@ -8,8 +8,8 @@ from fastapi import FastAPI, Response
 from endmark.serve.generate.dialects.messages import Messages, MessagesReply
 from endmark.serve.generate.dialects.responses import Responses, ResponsesReply
 from endmark.serve.generate.generating import Generator
-from endmark.serve.http.responses import BARE, NAMED, respond
-from endmark.serve.requests import Chat, Completion, Infill
+from endmark.serve.http.responses import BARE, NAMED, WITH_DONE, Framing, Streaming, respond, respond_or_stream
+from endmark.serve.requests import Chat, Completion, Generation, Infill
 from endmark.serve.session import Session
 
 _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
@@ -17,49 +17,60 @@ _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-strea
 
 def add_generation_routes(app: FastAPI, session: Session) -> None:
     generator = partial(session.able, Generator, "generate")
-    reply = partial(respond, slots=session.served.engine.slot)
-    streaming = partial(app.post, responses=_STREAMS)
+    streaming, served = partial(app.post, responses=_STREAMS), session.served
+
+    def reply(request: Generation, result: Any, framing: Framing) -> Response:
+        asked = request.sse_ping_interval
+        options = Streaming(
+            framing=framing,
+            slots=served.engine.slot,
+            ping_seconds=served.policy.sse_ping_interval if asked is None else asked,
+            will_be_taken=partial(generator().takes, request) if isinstance(request, Chat) else None,
+        )
+        return respond_or_stream(result, options)
 
     @streaming("/v1/chat/completions")
     @streaming("/chat/completions")
     async def chat(request: Chat) -> Response:
-        return reply(await generator().chat(request))
+        return reply(request, await generator().chat(request), WITH_DONE)
 
     @streaming("/v1/responses")
     @streaming("/responses")
     async def responses(request: Responses) -> Response:
-        return reply(await generator().chat_in(request.as_chat(), ResponsesReply), NAMED)
+        chat = request.as_chat()
+        return reply(chat, await generator().chat_in(chat, ResponsesReply), NAMED)
 
     @streaming("/v1/messages")
     async def messages(request: Messages) -> Response:
-        return reply(await generator().chat_in(request.as_chat(), MessagesReply), NAMED)
+        chat = request.as_chat()
+        return reply(chat, await generator().chat_in(chat, MessagesReply), NAMED)
 
     @streaming("/v1/completions")
     async def completions(request: Completion) -> Response:
-        return reply(await generator().complete(request, native=False))
+        return reply(request, await generator().complete(request, native=False), WITH_DONE)
 
     @streaming("/completion")
     @streaming("/completions")
     async def native_completion(request: Completion) -> Response:
-        return reply(await generator().complete(request, native=True), BARE)
+        return reply(request, await generator().complete(request, native=True), BARE)
 
     @streaming("/infill")
     async def infill(request: Infill) -> Response:
-        return reply(await generator().infill(request), BARE)
+        return reply(request, await generator().infill(request), BARE)
 
     @app.post("/apply-template")
     async def apply_template(request: Chat) -> Response:
-        return reply({"prompt": await generator().chat_text(request)})
+        return respond({"prompt": await generator().chat_text(request)})
 
     @app.post("/v1/messages/count_tokens")
     async def count_messages(request: Messages) -> Response:
         length = await generator().chat_length(request.as_chat(), MessagesReply.names_stop_string)
-        return reply({"input_tokens": length})
+        return respond({"input_tokens": length})
 
     @app.post("/v1/chat/completions/input_tokens")
     @app.post("/chat/completions/input_tokens")
     async def count_chat(request: Chat) -> Response:
-        return reply({"object": "response.input_tokens", "input_tokens": await generator().chat_length(request)})
+        return respond({"object": "response.input_tokens", "input_tokens": await generator().chat_length(request)})
 
     @app.post("/v1/responses/input_tokens")
     @app.post("/responses/input_tokens")

@@ -1,24 +1,29 @@
 """Documents and event streams as HTTP responses."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Slots
-from endmark.serve.errors import error_document
+from endmark.serve.errors import Refusal, error_document
 
 TRUNCATED_HEADER = "X-Endmark-Truncated"
 # How long, in all, a stream may stand still for its reader: while others wait for the engine, and in any case.
 _STALL_SECONDS = 2
 _LONGEST_STALL_SECONDS = 600
 _TICK_SECONDS = 0.25
+# An engine that is not busy refuses a bad request within this time, and the refusal then has its own status.
+_HEADERS_SECONDS = 1
+_PING_SECONDS = 30
+_PING = b":\n\n"
 
 
 @dataclass(frozen=True)
@@ -30,27 +35,42 @@ class Framing:
         name = b"event: %s\n" % document["type"].encode() if self.names_events else b""
         return b"%sdata: %s\n\n" % (name, orjson.dumps(document))
 
-    def failure(self, error: EngineError) -> bytes:
-        document = error_document(EngineError(max(error.status, 502), str(error), error.param, error.details))
+    def failure(self, error: EngineError, is_mid_answer: bool) -> bytes:
+        if is_mid_answer and not isinstance(error, Refusal):  # The engine had accepted the request.
+            error = EngineError(max(error.status, 502), str(error), error.param, error.details)
+        document = error_document(error)
         return self.event({"type": "error", **document} if self.names_events else document)
 
 
 WITH_DONE, BARE, NAMED = Framing(closing=b"data: [DONE]\n\n"), Framing(), Framing(names_events=True)
 
 
-def respond(result: Any, framing: Framing = WITH_DONE, slots: Slots | None = None) -> Response:
-    if isinstance(result, AsyncGenerator):
-        return _EventStream(result, framing, slots or Slots())
+@dataclass(frozen=True, kw_only=True)
+class Streaming:
+    framing: Framing
+    slots: Slots
+    ping_seconds: int | None
+    """Of silence, after which a comment keeps the connection alive. Below 1, none is sent."""
+    will_be_taken: Callable[[], Awaitable[bool]] | None
+    """For a request that the engine may yet refuse. It is asked before a 200 is sent ahead of the first event."""
+
+
+def respond_or_stream(result: Any, streaming: Streaming) -> Response:
+    return _EventStream(result, streaming) if isinstance(result, AsyncGenerator) else respond(result)
+
+
+def respond(result: Any) -> Response:
     return Response(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY), media_type="application/json")
 
 
 class _EventStream(Response):
-    def __init__(self, events: AsyncGenerator[Json, None], framing: Framing, slots: Slots) -> None:
+    def __init__(self, events: AsyncGenerator[Json, None], streaming: Streaming) -> None:
         super().__init__()
         self._events = events
-        self._framing = framing
-        self._slots = slots
-        self._is_sending = False
+        self._streaming = streaming
+        self._sending = asyncio.Lock()
+        self._last_sent: float | None = None
+        """None until the headers are out. Until then, a failure can still have a status of its own."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A reply that is left unfinished has its connection closed.
@@ -63,33 +83,46 @@ class _EventStream(Response):
                     watch.cancel()
 
     async def _send_all(self, send: Send) -> None:
-        async def watched(message: Message) -> None:
-            self._is_sending = True
-            await send(message)
-            self._is_sending = False
-
-        async def write(body: bytes, more: bool = True) -> None:
-            await watched({"type": "http.response.body", "body": body, "more_body": more})
-
-        async with aclosing(self._events) as events:
-            # Until the first event, a failure can still have a status of its own.
-            first = await anext(events)
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-            await watched({"type": "http.response.start", "status": 200, "headers": headers})
-            await write(self._framing.event(first))
-            last = self._framing.closing
-            try:
+        framing, is_mid_answer = self._streaming.framing, False
+        last, pings = framing.closing, asyncio.create_task(self._keep_alive(send))
+        try:
+            async with aclosing(self._events) as events:
                 async for event in events:
-                    await write(self._framing.event(event))
-            except EngineError as error:
-                last = self._framing.failure(error)
-        await write(last, more=False)
+                    await self._write(send, framing.event(event))
+                    is_mid_answer = True
+        except EngineError as error:
+            if self._last_sent is None:
+                raise
+            last = framing.failure(error, is_mid_answer)
+        finally:
+            pings.cancel()
+        await self._write(send, last, more=False)
+
+    async def _write(self, send: Send, body: bytes, more: bool = True) -> None:
+        async with self._sending:
+            if self._last_sent is None:
+                headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._last_sent = time.monotonic()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Clients and proxies give up on a connection that is silent while a long prompt is processed."""
+        await asyncio.sleep(_HEADERS_SECONDS)
+        will_be_taken, seconds = self._streaming.will_be_taken, self._streaming.ping_seconds
+        if self._last_sent is None and (will_be_taken is None or await will_be_taken()):
+            await self._write(send, b"")
+        seconds = _PING_SECONDS if seconds is None else seconds
+        while seconds > 0:
+            await asyncio.sleep(_TICK_SECONDS)
+            if self._last_sent is not None and time.monotonic() - self._last_sent >= seconds:
+                await self._write(send, _PING)
 
     async def _give_up_on_a_stall(self, deadline: asyncio.Timeout) -> None:
         """Sending lets other tasks run only when the client has stopped reading and all buffers are full."""
-        stalled = 0.0
-        while not self._is_sending or stalled < (_STALL_SECONDS if self._slots.waiting else _LONGEST_STALL_SECONDS):
+        stalled, slots = 0.0, self._streaming.slots
+        while not self._sending.locked() or stalled < (_STALL_SECONDS if slots.waiting else _LONGEST_STALL_SECONDS):
             await asyncio.sleep(_TICK_SECONDS)
-            if self._is_sending:
+            if self._sending.locked():
                 stalled += _TICK_SECONDS
         deadline.reschedule(0)

@@ -12,7 +12,7 @@ import numpy as np
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Engine
 from endmark.serve.errors import Refusal
-from endmark.serve.markers import ZERO_WIDTH_SPACE
+from endmark.serve.escaping import ZERO_WIDTH_SPACE
 from endmark.serve.retrieve.inputs import Inputs
 from endmark.serve.retrieve.layouts import Job, Layout, query_prompt
 from endmark.serve.retrieve.prompts import FIELD

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from endmark.backends.client import Json
-from endmark.serve.errors import Refusal
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -23,15 +22,14 @@ class Block:
     call_id: str = ""
 
 
-def tool_fields(functions: list[Json], choice: str | None, forced: str | None) -> Json:
-    """llama-server cannot be told to call one function, only that it must call any that it is shown."""
-    if forced is not None:
-        functions, choice = [function for function in functions if function["name"] == forced], "required"
-        if not functions:
-            raise Refusal("tool_choice names a tool that is not among the tools", "tool_choice")
-    if not functions:
+def tool_fields(functions: list[Json], choice: str | Json) -> Json:
+    if not functions and choice in ("auto", "none"):
         return {}
     return {"tools": [{"type": "function", "function": function} for function in functions], "tool_choice": choice}
+
+
+def named_tool(name: object) -> Json:
+    return {"type": "function", "function": {"name": name}}
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

@@ -9,7 +9,7 @@ import orjson
 from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
-from endmark.serve.generate.dialects.dialect import Block, Dialect, tool_call, tool_fields
+from endmark.serve.generate.dialects.dialect import Block, Dialect, named_tool, tool_call, tool_fields
 from endmark.serve.requests import Chat, History, Items, Open
 
 # Claude Code stamps each request at the very start of its prompt, so that no two would share a cache.
@@ -102,7 +102,7 @@ class Messages(Open):
             for tool in self.tools or ()
         ]
         choice = self.tool_choice or ToolChoice(type="auto")
-        fields = tool_fields(functions, _CHOICES[choice["type"]], choice.get("name"))
+        fields = tool_fields(functions, named_tool(choice["name"]) if "name" in choice else _CHOICES[choice["type"]])
         return fields | ({"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {})
 
 

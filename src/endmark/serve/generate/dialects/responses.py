@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
 from endmark.serve.errors import Refusal
-from endmark.serve.generate.dialects.dialect import Block, Dialect, tool_call, tool_fields
+from endmark.serve.generate.dialects.dialect import Block, Dialect, named_tool, tool_call, tool_fields
 from endmark.serve.requests import Chat, History, Items, Open
 
 # They are about OpenAI's own service, or mean something else in a chat request.
@@ -93,9 +93,15 @@ class Responses(Open):
             for tool in self.tools or ()
             if tool["type"] == "function"
         ]
-        if isinstance(self.tool_choice, dict):
-            return tool_fields(functions, "auto", self.tool_choice.get("name"))
-        return tool_fields(functions, self.tool_choice or "auto", None)
+        match self.tool_choice:
+            case {"type": "allowed_tools", "tools": list(tools), **rest}:
+                named = [named_tool(tool.get("name")) for tool in tools if isinstance(tool, dict)]
+                allowed = {"mode": rest.get("mode", "auto"), "tools": named}
+                return tool_fields(functions, {"type": "allowed_tools", "allowed_tools": allowed})
+            case dict(choice):
+                return tool_fields(functions, named_tool(choice.get("name")))
+            case mode:
+                return tool_fields(functions, mode or "auto")
 
 
 def _add_item(messages: list[Json], item: Item) -> None:

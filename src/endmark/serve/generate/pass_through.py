@@ -1,0 +1,80 @@
+"""Generates with the engine's own route, and takes out of its reply what we put in."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from endmark.backends.client import EngineError, Json
+from endmark.serve.errors import Refusal
+from endmark.serve.escaping import Unescaper
+from endmark.serve.generate.plan import PassThrough
+from endmark.serve.served import Served
+
+_TEXTS = ("reasoning_content", "reasoning", "content")
+
+
+class Relay:
+    """One request."""
+
+    def __init__(self, served: Served, path: str, plan: PassThrough, if_no_call: Refusal | None = None) -> None:
+        """`if_no_call` is raised for an answer that ends without a tool call."""
+        self._engine, self._served = served.engine, served
+        self._path, self._plan, self._if_no_call = path, plan, if_no_call
+        self._unescapers: dict[int, dict[str | int, Unescaper]] = {}
+        """For each answer, by the name of a text or the index of a tool call."""
+        self._with_a_call: set[int] = set()
+
+    async def reply(self) -> Any:
+        if self._plan.body.get("stream"):
+            return self._stream()
+        async with self._engine.slot:
+            return await self._engine.whole(self._path, self._plan.body, self._tidied)
+
+    async def _stream(self) -> AsyncGenerator[Json, None]:
+        is_finished: dict[int, bool] = {}
+        async with self._engine.slot, aclosing(self._engine.stream(self._path, self._plan.body)) as events:
+            async for event in events:
+                for choice in event.get("choices") or ():
+                    is_finished[choice["index"]] = is_finished.get(choice["index"]) or bool(choice.get("finish_reason"))
+                yield self._tidied(event)
+        if not is_finished or not all(is_finished.values()):
+            raise EngineError(502, "the engine ended its stream before the answer")
+
+    def _tidied(self, reply: Json) -> Json:
+        """A chunk or a whole reply, under our name for the model."""
+        for choice in reply.get("choices") or ():
+            message = choice.get("message") or choice.get("delta") or {}
+            if self._served.prints_special:
+                message |= {name: self._served.markers.removed(message[name]) for name in _TEXTS if message.get(name)}
+            if self._plan.escape:
+                self._unescape(choice, message)
+            if message.get("tool_calls"):
+                self._with_a_call.add(choice["index"])
+            if self._if_no_call and choice.get("finish_reason") == "stop" and choice["index"] not in self._with_a_call:
+                raise self._if_no_call
+        return reply | {"model": self._served.name}
+
+    def _unescape(self, choice: Json, message: Json) -> None:
+        assert self._plan.escape is not None
+        unescapers = self._unescapers.setdefault(choice["index"], {})
+        places: dict[str | int, tuple[Json, str]] = {name: (message, name) for name in _TEXTS if message.get(name)}
+        for position, call in enumerate(message.get("tool_calls") or ()):
+            function = call.get("function") or {}
+            if function.get("name"):
+                function["name"] = self._plan.escape.complete.sub(r"\1", function["name"])
+            if function.get("arguments"):
+                places[call.get("index", position)] = function, "arguments"
+        for key, (holder, name) in places.items():
+            holder[name] = unescapers.setdefault(key, Unescaper(self._plan.escape)).feed(holder[name])
+        if not choice.get("finish_reason"):
+            return
+        # What looked like the start of an escape was none.
+        for key, held in ((key, unescaper.flush()) for key, unescaper in unescapers.items()):
+            if held and key in places:
+                holder, name = places[key]
+                holder[name] += held
+            elif held and isinstance(key, str):
+                choice["delta"] = message = message | {key: held}
+            elif held:
+                calls = [*(message.get("tool_calls") or ()), {"index": key, "function": {"arguments": held}}]
+                choice["delta"] = message = message | {"tool_calls": calls}
