@@ -1,8 +1,14 @@
-"""Untrusted text made safe to show."""
+"""Untrusted text made safe to show, and to paste into a shell."""
 
+import re
+import shlex
+import sys
 from collections.abc import Iterable
 
 _SHOWN_LENGTH = 80
+_PLAIN_ON_WINDOWS = re.compile(r"[\w./\\:=+-][\w./\\:=+@~-]*")
+# What PowerShell acts on between double quotes. It takes curly quotes for straight ones.
+_LIVE_IN_POWERSHELL = re.compile(r"[`“”„]|\$(?=[\w({?^$:])")
 
 
 def printable(text: str) -> str:
@@ -27,3 +33,16 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def shell_command(words: Iterable[str]) -> str:
+    return " ".join(map(_quoted_for_windows if sys.platform == "win32" else shlex.quote, words))
+
+
+def _quoted_for_windows(word: str) -> str:
+    """For cmd and PowerShell. `subprocess.list2cmdline` is for no shell, and leaves `<`, `|` and `&` bare."""
+    if _PLAIN_ON_WINDOWS.fullmatch(word):
+        return word
+    # A program reads backslashes before a quote in pairs. To cmd, `\"` would end the quoted text, and `""` does not.
+    escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""')
+    return '"' + _LIVE_IN_POWERSHELL.sub(r"`\g<0>", escaped) + '"'

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from endmark.cli.output import command_line
 from endmark.rules.catalogue import RULES
 from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
@@ -119,3 +120,20 @@ def test_probe_fails_a_server_that_is_down():
         assert run("probe", server.url).returncode == 1
         server.answer = lambda request: listing if request.command == "GET" else (400, {}, b"")
         assert_refused(run("probe", server.url), "nothing could be observed")
+
+
+@pytest.mark.parametrize(
+    ("word", "quoted"),
+    [
+        (r"C:\models\a-1.gguf", r"C:\models\a-1.gguf"),
+        ("eot=<|im_end|>", '"eot=<|im_end|>"'),
+        ("a&calc,(b);^.gguf", '"a&calc,(b);^.gguf"'),
+        ('{"a": "|"}', '"{""a"": ""|""}"'),
+        ("my models\\", '"my models\\\\"'),
+        ("$(calc).gguf", '"`$(calc).gguf"'),
+        ("", '""'),
+    ],
+)
+def test_a_command_for_a_windows_shell(monkeypatch, word, quoted):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert command_line(["endmark", word]) == f"endmark {quoted}"

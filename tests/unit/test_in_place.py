@@ -12,6 +12,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count, product
 from pathlib import Path
 from unittest.mock import patch
@@ -84,7 +85,8 @@ def test_undo_goes_back_past_several_repairs(model):
     assert run("fix", model, "--in-place").returncode == 0
     before = model.stat()
     assert run("fix", model, "--in-place", "--set", "eom=<|im_start|>").returncode == 0
-    assert (model.stat().st_size, model.stat().st_ino) == (before.st_size, before.st_ino)
+    assert model.stat().st_size == before.st_size
+    assert model.stat().st_ino == before.st_ino or sys.platform != "linux"
     assert run("undo", model).returncode == 0
     assert_restored(model)
     assert_refused(run("undo", model), "nothing to undo")
@@ -431,7 +433,7 @@ def test_check_knows_an_interrupted_repair_whose_magic_is_gone(model):
     script = """
         import os, sys, endmark
         from endmark.repair import splice
-        def torn(model, file, header, *_):
+        def torn(model, file, header, *_, **_options):
             file.seek(0)
             file.write(bytes(100))
             os.kill(os.getpid(), 9)
@@ -473,6 +475,19 @@ def test_where_there_are_no_leases_processes_are_searched(model, monkeypatch):
             endmark.fix(model, in_place=True)
     endmark.fix(model, in_place=True)
     assert_repaired(model)
+
+
+@linux_only
+def test_where_use_cannot_be_known_a_mapped_file_keeps_its_bytes(model, monkeypatch):
+    endmark.fix(model, in_place=True)  # From now on a new header fits.
+    monkeypatch.setattr(guards, "_lease", lambda _: None)
+    monkeypatch.setattr(guards, "_is_seen_open", lambda _: False)
+    for change in partial(endmark.fix, in_place=True, overrides={"pad": 1}), endmark.undo:
+        before = model.read_bytes()
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+            change(model)
+            assert mapping[:] == before != model.read_bytes()
+    assert_restored(model)
 
 
 @linux_only

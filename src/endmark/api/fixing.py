@@ -1,7 +1,6 @@
 """Repairs a model, and undoes a repair."""
 
 import os
-import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +23,7 @@ from endmark.repair.modelfile import losses
 from endmark.repair.output import output_paths, write_output
 from endmark.repair.plan import Plan, plan_repair
 from endmark.resolve.case import Case
+from endmark.text import shell_command
 
 
 def fix(
@@ -71,7 +71,7 @@ def fix(
     if len(location.parts) > 1:
         notes.append(f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}.")
     if location.ollama:
-        notes += [f"To use it: ollama create NAME -f {shlex.quote(str(paths[-1]))}", *losses(location.ollama)]
+        notes += [f"To use it: ollama create NAME -f {shell_command([str(paths[-1])])}", *losses(location.ollama)]
     return _repair(location, plan, paths[0], notes)
 
 
@@ -97,7 +97,8 @@ def fix_found(
             plan = _plan(replace(loaded.reading, can_add_tensors=False), chosen)
             notes.append("The rest needs new tensors, which only a repair with -o can add.")
         if plan.edits and file.repair(loaded.header, plan.edits, progress) == "copied":
-            notes.append("The file system could not make room in it, so it was copied and renamed into place.")
+            cause = "could not make room in it" if file.is_unused else "cannot tell whether an engine is using it"
+            notes.append(f"The system {cause}, so it was copied and renamed into place.")
     return _repair(location, plan, path, notes + file.notes)
 
 

@@ -26,7 +26,7 @@ def add_evidence(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="your word on a token or pooling key, such as eot='<|end|>'; may be repeated",
+        help='your word on a token, pre or pooling key, such as eot="<|end|>"; may be repeated',
     )
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, TextIO
 
 from endmark.cli.report.style import unstyled
 from endmark.repair.copy import Progress
+from endmark.text import shell_command
 
 # What the runners of GitHub, Azure and TeamCity obey anywhere in a line, and what GitHub's obeys at a line's start.
 _INLINE_COMMAND = re.compile(r"##(?=(?:vso|teamcity)?\[)")
@@ -61,12 +61,9 @@ def print_failure(error: Exception) -> None:
 
 def command_line(words: list[str]) -> str:
     """A command that can be pasted into this system's shell."""
-    if sys.platform == "win32":
-        from subprocess import list2cmdline
-
-        return list2cmdline(words)
+    line = shell_command(words)
     # An empty pair of quotes leaves the shell's word as it is, where `harmless` would change it.
-    return _INLINE_COMMAND.sub("##''", shlex.join(words))
+    return _INLINE_COMMAND.sub("##''", line) if sys.platform != "win32" else line
 
 
 @contextmanager

@@ -55,13 +55,17 @@ def one_at_a_time(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def opened_alone(model: Path) -> Iterator[BinaryIO]:
-    """The file, unbuffered and writable, unless another process has it open or mapped."""
+def opened_alone(model: Path) -> Iterator[tuple[BinaryIO, bool]]:
+    """The file, unbuffered and writable, unless another process is known to have it open or mapped.
+
+    With it comes whether it is certain that none has. Only a lease tells: a search of processes misses other users',
+    and outside Linux every file that is only mapped.
+    """
     with model.open("r+b", buffering=0) as file:
         leased = _lease(file)
         if leased is False or (leased is None and _is_seen_open(model)):
             raise InPlaceRefused(f"{model} is open in another process, such as a running engine")
-        yield file
+        yield file, leased is True
 
 
 def _lease(file: BinaryIO) -> bool | None:

@@ -48,6 +48,8 @@ class InPlace:
         self.notes: list[str] = []
         self._found: tuple[bytes, Record] | None = None
         """The header before our first write."""
+        self.is_unused = False
+        """Whether it was certain, when the file was last opened, that no other process uses it."""
 
     @property
     def _journal(self) -> Path:
@@ -126,7 +128,7 @@ class InPlace:
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         refuse_unsafe(self._given)
-        with opened_alone(self._model) as file:
+        with opened_alone(self._model) as (file, self.is_unused):
             keeping.tidy(self._model)
             try:
                 yield file
@@ -166,7 +168,7 @@ class InPlace:
             return self._header_of(file, record)
 
     def _splice(self, file: BinaryIO, header: bytes, record: Record, progress: Progress | None) -> Method:
-        method = replace_header(self._model, file, header, record.data_size, progress)
+        method = replace_header(self._model, file, header, record.data_size, progress, is_unused=self.is_unused)
         keeping.remove(self._model, "journal")
         return method
 
@@ -177,7 +179,7 @@ class InPlace:
             with self._model.open("r+b", buffering=0) as reopened:
                 if self._header_of(reopened, record) != header:
                     keeping.write_durably(self._model, "journal", b"")
-                    replace_header(self._model, reopened, header, record.data_size, None)
+                    replace_header(self._model, reopened, header, record.data_size, None, is_unused=self.is_unused)
                 keeping.sync(reopened)
             keeping.sync_folder(self._model.parent)
             keeping.remove(self._model, "journal")

@@ -18,11 +18,16 @@ def block_size(model: Path) -> int:
     return os.statvfs(model).f_bsize if sys.platform == "linux" else 4096
 
 
-def replace_header(model: Path, file: BinaryIO, header: bytes, data_size: int, progress: Progress | None) -> Method:
-    """Safe to repeat after an interruption at any point, as it never moves the data from the file's end."""
+def replace_header(
+    model: Path, file: BinaryIO, header: bytes, data_size: int, progress: Progress | None, *, is_unused: bool
+) -> Method:
+    """Safe to repeat after an interruption at any point, as it never moves the data from the file's end.
+
+    Unless the file `is_unused` for certain, it is copied and renamed, so an engine that maps it keeps the old one.
+    """
     old_size = os.fstat(file.fileno()).st_size - data_size
     growth = len(header) - old_size
-    if growth and not _resize(file, growth):
+    if not is_unused or (growth and not _resize(file, growth)):
         _copy_and_rename(model, file, header, old_size, data_size, progress)
         return "copied"
     file.seek(0)
@@ -47,7 +52,7 @@ def _copy_and_rename(
         with create_like(model, scratch) as copy:
             created = scratch.stat()
             if (created.st_uid, created.st_gid) != (status.st_uid, status.st_gid):
-                raise InPlaceRefused(f"{model} must be copied on this file system, and the copy cannot keep its owner")
+                raise InPlaceRefused(f"{model} must be copied to be repaired here, and the copy cannot keep its owner")
             copy.write(header)
             copy_bytes(file, data_start, data_size, copy, progress)
             copy.flush()
