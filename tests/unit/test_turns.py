@@ -1,11 +1,15 @@
 """The end of a turn, found by rendering."""
 
 import re
+import signal
 import subprocess
+import sys
+from functools import partial
 
 import pytest
 
 import endmark
+from endmark.read.source import steps
 from endmark.read.template import process, render
 from support.command import run_json
 from support.headers import USER_DEFINED, Model, chatml, never_stops
@@ -168,3 +172,16 @@ def test_a_template_cannot_reach_the_machine(bench, tmp_path):
     template = "{{ cycler.__init__.__globals__.os.mkdir(PATH) }}".replace("PATH", repr(str(proof)))
     assert endmark.check(bench.file(never_stops(template=template))).skipped
     assert not proof.exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGCHLD")
+@pytest.mark.parametrize("forks", [True, False])
+def test_a_host_program_that_ignores_sigchld(bench, monkeypatch, request, forks):
+    monkeypatch.setattr(process, "_can_fork", lambda: forks)
+    monkeypatch.setattr(process, "MAX_SECONDS", 1)
+    request.addfinalizer(partial(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_IGN)))
+    unseen = f"{{# {forks} #}}"  # Renderings are cached.
+    assert bench.errors(never_stops(template=unseen + chatml("<|fertig|>"))) == {"stop-missing"}
+    assert "does not finish" in render.render_probes({"default": unseen + HOSTILE["does not finish"]}).failure
+    with pytest.raises(steps.CannotRun):
+        steps.run([{"type": "Invented"}], [], ("a",))

@@ -63,6 +63,6 @@ def _run(job: str) -> dict[str, Seen]:
         raise CannotRun(f"has steps that do not finish in {MAX_SECONDS} seconds") from error
     except OSError as error:
         raise CannotRun(f"could not be run: {reason(error)}") from error
-    if result.returncode:
+    if not result.stdout:  # Not by the exit status, which reads 0 where the host program ignores SIGCHLD.
         raise CannotRun("has a normalizer or pre-tokenizer that the tokenizers library cannot run")
     return {text: Seen(new, tuple(cut), tuple(both)) for text, (new, cut, both) in json.loads(result.stdout).items()}

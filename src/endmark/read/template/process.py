@@ -21,7 +21,11 @@ _CRASHED = "it crashes the renderer"
 def run_worker(job: dict[str, Any]) -> tuple[bytes, str | None]:
     """What the worker printed, and why it did not finish, if it did not."""
     job = job | {"memory": MAX_MEMORY_BYTES, "seconds": MAX_SECONDS}
-    return _forked(job) if _can_fork() else _spawned(job)
+    printed, cause = _forked(job) if _can_fork() else _spawned(job)
+    # Not by the exit status, which is lost where the host program ignores SIGCHLD or reaps every child itself.
+    if printed.endswith(worker.FINISHED.encode()):
+        return printed.removesuffix(worker.FINISHED.encode()), None
+    return printed, cause or _CRASHED
 
 
 def _can_fork() -> bool:
@@ -44,8 +48,11 @@ def _forked(job: dict[str, Any]) -> tuple[bytes, str | None]:
     os.close(writing)
     with os.fdopen(reading, "rb") as pipe:
         printed = pipe.read()
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return printed, {0: None, -signal.SIGPROF: _TOO_SLOW}.get(status, _CRASHED)
+    try:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except ChildProcessError:
+        return printed, f"{_CRASHED}, or {_TOO_SLOW}"
+    return printed, _TOO_SLOW if status == -signal.SIGPROF else None
 
 
 def _spawned(job: dict[str, Any]) -> tuple[bytes, str | None]:
@@ -61,7 +68,7 @@ def _spawned(job: dict[str, Any]) -> tuple[bytes, str | None]:
             child.stdin = None
             while not (overrun := _overrun(child.pid)):
                 with suppress(TimeoutExpired):
-                    return child.communicate(timeout=_POLL_SECONDS)[0], _CRASHED if child.returncode else None
+                    return child.communicate(timeout=_POLL_SECONDS)[0], None
         finally:
             child.kill()
         return child.communicate()[0], overrun

@@ -5,6 +5,7 @@ It is started as a bare script and imports nothing from endmark but its neighbou
 
 import gc
 import json
+import os
 import re
 import sys
 import time
@@ -13,6 +14,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, TextIO
 
+# The last line of a run that was not cut short.
+FINISHED = "finished\n"
 _MAX_OUTPUT_CHARACTERS = 1 << 18
 _MAX_UNDEFINED_VARIABLES = 8
 # What Python prints of an object must not differ from run to run, nor the date.
@@ -159,9 +162,10 @@ def run(job: dict[str, Any], output: TextIO) -> None:
     gc.disable()
     for result in _results(job):
         print(json.dumps(result), file=output, flush=True)
+    print(FINISHED, end="", file=output, flush=True)
 
 
 if __name__ == "__main__":
     _job = json.load(sys.stdin)
     sys.path[:] = [*_job["path"], _job["folder"]]
-    run(_job, sys.stdout)
+    run(_job, os.fdopen(sys.stdout.fileno(), "w", newline="\n"))
