@@ -140,3 +140,7 @@ def test_check_holds_the_file_to_what_set_says(bench):
 @given(CASES)
 def test_any_repair_settles_and_loses_no_stop(tmp_path_factory, case):
     assert_settles_and_loses_no_stop(tmp_path_factory.mktemp("settles"), *case)
+
+
+def test_one_repair_for_all_engines_makes_no_edit_that_another_covers(bench):
+    assert bench.repair(never_stops(), engines=["all"]) == {"eos_token_id": 261, "eot_token_id": 259}

@@ -10,6 +10,7 @@ import endmark
 from endmark.read.source import files, steps
 from support.headers import BYTE, CONTROL, NORMAL, USER_DEFINED, Model, healthy_chat
 from support.retrievers import bert, qwen3_embedding
+from support.small_vocabularies import TINY_VOCABULARIES, tiny
 from support.sources import serialized, write_json
 
 WORDS = [(text, NORMAL) for text in ("'s", "Ġ(", "ĠĠ", "20", "202")]
@@ -149,6 +150,15 @@ class TestTokens:
         source = bench.source(model, single="[CLS] $A [SEP]", unk_token="[UNK]")
         assert bench.errors(model) == {"tokenizer-unloadable"}
         assert bench.repair(model, source=source) == {"unknown_token_id": 3}
+
+    @pytest.mark.parametrize(("model", "ids"), TINY_VOCABULARIES)
+    def test_without_a_source_where_one_token_can_be_meant(self, bench, model, ids):
+        assert bench.repair(model) == {f"{name}_token_id": token for name, token in ids.items()}
+        assert bench.remaining == set()
+
+    def test_a_bos_is_not_guessed_among_several(self, bench):
+        model = tiny(Model(eos=4, add_bos=True), "a y e ye <s> <bos>", CONTROL)
+        assert (bench.repair(model), "tokenizer-unloadable" in bench.remaining) == ({}, True)
 
 
 class TestSpacesAndNormalizers:

@@ -67,7 +67,9 @@ def diagnose(case: Case, chosen: Sequence[str]) -> Diagnosis:
             identity = (fault.rule, fault.topic, fault.summary, fault.severity, fault.cure, fault.shown_edits)
             groups.setdefault(identity, (fault, []))[1].extend(filter(None, [engine]))
     findings = [_finding(fault, engines, chosen) for fault, engines in groups.values()]
-    repairs = [fault.edits for (fault, _), found in zip(groups.values(), findings, strict=True) if found.fixable]
+    fixable = [fault for (fault, _), found in zip(groups.values(), findings, strict=True) if found.fixable]
+    rules = [fault.rule for fault in fixable]
+    repairs = [fault.edits for fault in sorted(fixable, key=lambda each: (rules.index(each.rule), not each.goes_first))]
     findings.sort(key=lambda finding: finding.rank)
     return Diagnosis(case, tuple(chosen), tuple(findings), tuple(skipped), tuple(repairs))
 

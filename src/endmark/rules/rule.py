@@ -43,6 +43,8 @@ class Fault:
     """In a chosen engine. In any other it is at most a warning."""
     only_if_chosen: bool = False
     """A limit that the engine has for every model."""
+    goes_first: bool = False
+    """Whether its edits may cure the other faults of its rule too."""
     topic: object = None
     """Keeps apart the faults of one rule that are about different things."""
 

@@ -9,7 +9,13 @@ from endmark.read.gguf.metadata import Edit
 from endmark.resolve.case import Case
 
 BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
-_SEP_NAMES = ("[SEP]", "</s>")
+_NAMES = {
+    keys.BOS: BOS_NAMES,
+    keys.SEP: ("[SEP]", "</s>"),
+    keys.UNK: ("[UNK]", "<unk>"),
+    keys.MASK: ("[MASK]", "<mask>"),
+}
+_ROLES = {keys.BOS: "bos", keys.EOS: "eos", keys.SEP: "sep", keys.UNK: "unk", keys.PAD: "pad", keys.MASK: "mask"}
 
 
 def add_stops(case: Case, tokens: Iterable[int], after: Sequence[Edit] = ()) -> tuple[Edit, ...] | None:
@@ -44,7 +50,7 @@ def add_stops(case: Case, tokens: Iterable[int], after: Sequence[Edit] = ()) -> 
 def candidates(case: Case, key: str) -> list[int]:
     """The tokens that could be meant by `key`. Only a list of one is certain enough for a repair."""
     contract, matched, vocabulary = case.needed, case.facts.source, case.vocabulary
-    role = {keys.BOS: "bos", keys.EOS: "eos", keys.SEP: "sep", keys.UNK: "unk", keys.PAD: "pad"}.get(key)
+    role = _ROLES.get(key)
     eos = contract.suffix if contract.eos is None else (contract.eos,)
     needed = {keys.BOS: contract.prefix, keys.EOS: eos, keys.SEP: () if case.generates else contract.suffix}.get(
         key, ()
@@ -55,8 +61,12 @@ def candidates(case: Case, key: str) -> list[int]:
         return [token]
     if key == keys.EOS:
         return end_tokens(case)
-    names = {keys.BOS: BOS_NAMES, keys.SEP: () if case.generates else _SEP_NAMES}.get(key, ())
-    return list(filter(vocabulary.is_control, vocabulary.find_all(names)))
+    names = () if key == keys.SEP and case.generates else _NAMES.get(key, ())
+    special = list(filter(vocabulary.is_control, vocabulary.find_all(names)))
+    if special or not (case.facts.loaded and case.facts.loaded.always_wraps):
+        return special
+    # WordPiece splits text at brackets, so such a token is special whatever its type. The converter may respell it.
+    return vocabulary.find_all(start + name for name in names for start in ("", "▁"))
 
 
 def end_tokens(case: Case) -> list[int]:
@@ -67,3 +77,23 @@ def refill(case: Case, key: str) -> tuple[Edit, ...]:
     """The edit that gives `key` its token, where there is no doubt which."""
     found = candidates(case, key)
     return (set_token(case.metadata, key, found[0]),) if len(found) == 1 else ()
+
+
+def fill_to_load(case: Case, key: str) -> tuple[Edit, ...]:
+    """For a key that must name some token for the file to load, even if the model has no token for that role."""
+    loaded = case.facts.loaded
+    if candidates(case, key) or loaded is None:
+        return refill(case, key)
+    stand_ins = []
+    if key == keys.MASK:
+        stand_ins = _stated_or_meant(case, keys.UNK)  # No input gets the mask.
+    elif key == keys.BOS and not loaded.always_wraps:
+        # As in GPT-2, the EOS serves for both: where no input gets a BOS, or there is no other special token.
+        is_used = keys.ADD_BOS in loaded.flags or case.turns.uses_bos
+        special = list(filter(case.vocabulary.is_control, range(len(case.vocabulary))))
+        stand_ins = special if is_used else _stated_or_meant(case, keys.EOS)
+    return (set_token(case.metadata, key, stand_ins[0]),) if len(stand_ins) == 1 else ()
+
+
+def _stated_or_meant(case: Case, key: str) -> list[int]:
+    return candidates(case, key) if (token := case.metadata.token(key)) is None else [token]

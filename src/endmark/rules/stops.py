@@ -103,6 +103,7 @@ def _stop_missing(case: Case, view: View, missing: list[int]) -> Fault:
         _cure(case, view),
         severity="warning" if minor else "error",
         only_if_chosen=minor and (reads_one_eos or not view.loaded),
+        goes_first=any(edit.key == keys.EOS for edit in edits),  # Every engine stops on the EOS.
     )
 
 

@@ -20,7 +20,7 @@ from endmark.read.gguf.values import Value, ValueType, uint32
 from endmark.resolve.case import Case
 from endmark.rules import tokenizer_edits
 from endmark.rules.rule import CONVERT_AGAIN, Fault, Rule, choose_token, warning
-from endmark.rules.slots import refill
+from endmark.rules.slots import fill_to_load
 from endmark.text import excerpt
 
 TOKENIZER_UNLOADABLE = Rule("""tokenizer-unloadable: llama.cpp refuses the tokenizer's keys.
@@ -220,4 +220,4 @@ def _stray_defaults(case: Case, loaded: Loaded) -> Iterator[Fault]:
     for key, default in {**loaded.tokenizer.ids, **loaded.tokenizer.other_ids}.items():
         if default >= size and case.metadata.token(key) is None:
             cause = f"names no token, and its default, {default}, lies past the {size:,} tokens"
-            yield unloadable(key, cause, refill(case, key), choose_token(key))
+            yield unloadable(key, cause, fill_to_load(case, key), choose_token(key))
