@@ -7,12 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from endmark.api.checking import Report, check, check_all
+    from endmark.api.checking import check, check_all
     from endmark.api.describing import Description, show
     from endmark.api.diffing import Change, diff
     from endmark.api.exporting import export, for_transformers
     from endmark.api.fixing import fix, undo
     from endmark.api.repairs import Repair
+    from endmark.api.reports import Report
     from endmark.contract.terms import Contract, Evidence
     from endmark.errors import EndmarkError
     from endmark.rules.findings import Finding, Skipped
@@ -39,7 +40,8 @@ __all__ = [
 
 # A name is imported when it is first used, so that a command pays only for its own code.
 _MODULES = {
-    "endmark.api.checking": ("Report", "check", "check_all"),
+    "endmark.api.checking": ("check", "check_all"),
+    "endmark.api.reports": ("Report",),
     "endmark.api.describing": ("Description", "show"),
     "endmark.api.diffing": ("Change", "diff"),
     "endmark.api.exporting": ("export", "for_transformers"),

@@ -118,7 +118,7 @@ def test_verify_against_sentence_transformers():
     found = checks("verify", converted(MINILM), "--source", MINILM, *EMBEDDED)
     print(">>", found)
     assert (found["reference"]["status"], found["reference-long-input"]["status"]) == ("pass", "fail")
-    assert found["reference-long-input"]["detail"].endswith(f"serve {converted(MINILM)} --source {MINILM} --truncate")
+    assert found["reference-long-input"]["detail"].endswith(f"serve {converted(MINILM)} --source {MINILM}")
     assert {"scores", "reference"} <= failed(checks("verify", converted(MS_MARCO), "--source", MS_MARCO, *EMBEDDED))
 
 

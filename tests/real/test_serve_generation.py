@@ -166,6 +166,13 @@ def test_refusals(server, fields, named):
     assert all(name in reply.json()["error"]["message"] for name in named)
 
 
+def test_vllms_name_for_the_repetition_penalty(server):
+    def answer(**fields):
+        return complete(server, "The capital" + " a" * 100 + ".", n_predict=3, temperature=0, **fields)["content"]
+
+    assert answer(repetition_penalty=50) == answer(repeat_penalty=50, repeat_last_n=512) != answer()
+
+
 def test_several_prompts_and_answers(server):
     reply = server.openai.completions.create(model="any", prompt=["One", "Two"], n=2, max_tokens=2, echo=True)
     assert [(choice.index, choice.text[:3]) for choice in reply.choices] == list(
@@ -342,3 +349,9 @@ def test_a_stop_that_is_ordinary_text_is_passed_and_flags_are_corrected(ids, is_
         assert complete(server, prompt, n_predict=12, logit_bias={"2": 100})["tokens_predicted"] == 12
         usage = server.post("/v1/chat/completions", json={"messages": QUESTION, "max_tokens": 1}).json()["usage"]
         assert usage["prompt_tokens"] == len(prompt)
+
+
+def test_a_plain_chat_goes_on_through_a_stop_that_is_ordinary_text():
+    with endmark_server(scripted((*PIECES[:5], "</s>", ".")), "-c", 512, "-t", 1) as server:
+        (choice,) = server.post("/v1/chat/completions", json={"messages": QUESTION}).json()["choices"]
+    assert choice["message"]["content"] == "The capital of France is</s>."

@@ -1,40 +1,25 @@
 """What `endmark serve` tells the engine that it starts, and how it finds its model in one that runs."""
 
-import asyncio
 import shutil
 from types import SimpleNamespace
 
 import pytest
 
 from endmark.backends.embedded import Embedded
-from endmark.backends.settings import EngineOptions
+from endmark.errors import WrongResults
 from endmark.read.models import load_one
-from endmark.read.wishes import Wishes
 from endmark.serve.requests import Chat
-from endmark.serve.served import Policy
-from endmark.serve.session import open_session
 from support.command import assert_refused, run
-from support.engines import endmark_server, engine_choice, free_port, llama_cpp, running
+from support.engines import endmark_server, free_port, llama_cpp, running
 from support.ollama import write_ollama_model
 from support.scripted import TYPES, scripted
+from support.sessions import in_session
+from support.templates import DROPS_LATE_SYSTEM
+from support.warm import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ANSWER = "The capital of France is Paris."
 OPEN_GRAMMAR = "root ::= [A-Za-z .,\\n]+"
-
-
-def in_session(model, engine, monkeypatch, use, template=None):
-    """What `use` makes of a session."""
-    for name, value in engine_choice(engine)[1].items():
-        monkeypatch.setenv(name, value)
-    model = load_one(model, None, None, None, Wishes(template))
-    options = EngineOptions(backend="embedded" if engine == "embedded" else None, context=256, threads=1)
-
-    async def opened():
-        async with open_session(model, options, Policy()) as session:
-            return await use(session)
-
-    return asyncio.run(opened())
 
 
 async def answer(session, **fields):
@@ -98,6 +83,14 @@ def test_an_engine_without_flags_or_a_cache_stops_on_text(monkeypatch, cache, ca
     cache.write_text("in the way")
     assert in_session(scripted(), "embedded", monkeypatch, use) == (True, (ANSWER, "stop"), (ANSWER, "stop"))
     assert "stays uncorrected" in caplog.text
+    with pytest.raises(WrongResults, match=r"tokenizer\.ggml\.pre.* stays uncorrected"):
+        in_session(scripted(values={"tokenizer.ggml.pre": "default"}), "embedded", monkeypatch, use)
+
+
+def test_a_template_that_would_drop_a_message_is_made_lenient_unasked():
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "Mind it."}, *HELLO]
+    with serving(scripted(template=DROPS_LATE_SYSTEM), "-c", 256) as server:
+        assert "Mind it." in server.post("/apply-template", json={"messages": messages}).json()["prompt"]
 
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])
@@ -114,10 +107,14 @@ def test_flags_after_two_dashes_reach_the_engine(engine):
         (["--", "--no-such-flag"], "--no-such-flag"),
         (["--", "--api_key", "k"], "endmark sets"),
         (["other.gguf"], "unrecognized argument"),
+        (["--lenient", "--upstream", "http://127.0.0.1:1"], "--lenient cannot be combined with --upstream"),
+        (["--template", "chat.jinja", "--upstream", "http://127.0.0.1:1"], "--template cannot be combined with"),
     ],
 )
-def test_flags_that_are_refused(words, said):
-    assert_refused(run("serve", scripted(), "--port", free_port(), "--backend", "embedded", *words), said)
+def test_flags_that_are_refused(words, said, tmp_path):
+    (tmp_path / "chat.jinja").write_text(DROPS_LATE_SYSTEM, encoding="utf-8")
+    backend = "upstream" if "--upstream" in words else "embedded"
+    assert_refused(run("serve", scripted(), "--port", free_port(), "--backend", backend, *words, cwd=tmp_path), said)
 
 
 def test_a_router_upstream(tmp_path):

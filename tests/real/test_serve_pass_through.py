@@ -8,9 +8,11 @@ import openai
 import pytest
 
 from support.engines import endmark_server
-from support.real_models import SMOL_VLM, cached, converted, never_stopping, projector, rewrite
-from support.scripted import scripted
+from support.real_models import SMOL, SMOL_VLM, cached, converted, never_stopping, projector, rewrite
+from support.scripted import FIM, scripted
+from support.warm import serving
 
+ZERO_WIDTH = "âĢĭ"  # U+200B in a byte-level vocabulary.
 THINKS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
@@ -123,3 +125,93 @@ def test_a_tool_loop_in_every_dialect(corpus, engine):
         assert (item.name, json.loads(item.arguments)) == ("f", arguments)
         answered = {"type": "function_call_output", "call_id": item.call_id, "output": result}
         assert gpt.responses.create(**request, input=[question, item, answered]).usage.input_tokens == length
+
+
+def streamed_and_whole(server, messages, **fields):
+    """The message, once the two are seen to agree."""
+    (choice,) = ask(server, messages, **fields).json()["choices"]
+    events = [line[6:] for line in ask(server, messages, stream=True, **fields).text.split("\n") if line[6:7] == "{"]
+    deltas = [choice["delta"] for event in map(json.loads, events) for choice in event["choices"]]
+    message = choice["message"]
+    for name in "content", "reasoning_content":
+        assert "".join(delta.get(name) or "" for delta in deltas) == message.get(name, "")
+    arguments = [
+        "".join(call["function"].get("arguments", "") for each in side for call in each.get("tool_calls", ()))
+        for side in (deltas, [message])
+    ]
+    assert arguments[0] == arguments[1]
+    return message | {"arguments": arguments[0]}
+
+
+@pytest.mark.parametrize("engine", ["embedded", "b9222"])
+def test_a_copy_of_special_token_text_comes_back_as_it_was_written(corpus, engine):
+    template = (corpus / "templates" / "Qwen-Qwen3-0.6B.jinja").read_text(encoding="utf-8")
+    thought = ("<think>", "\nsee<", ZERO_WIDTH, "filename>\n", "</think>")
+    call = ("<tool_call>", '\n{"name": "f", "arguments": {"a": "<\\u2', f'00bfilename> <{ZERO_WIDTH}x>"}}}}\n')
+    tags = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+    script = (*thought, f"\n\nso{ZERO_WIDTH}<{ZERO_WIDTH}", "filename>.\n", *call, "</tool_call>")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}}]
+    with endmark_server(scripted(script, template, user_defined=tags), "-c", 1024, "-t", 1, engine=engine) as server:
+        asked = [{"role": "user", "content": 'Copy so\u200bEOS = "<filename>"'}]
+        copy = streamed_and_whole(server, asked, tools=tools)
+        assert (copy["reasoning_content"].strip(), copy["content"].strip()) == ("see<filename>", "so\u200b<filename>.")
+        assert json.loads(copy["arguments"]) == {"a": "<filename> <x>"}
+        said = server.post("/v1/messages", json={"messages": asked, "tools": [{"name": "f"}], "temperature": 0}).json()
+        assert said["content"][0]["thinking"].strip() == "see<filename>"
+        for own in "<\u200bfilename>", "<\u200bfilename> and <filename>":
+            kept = streamed_and_whole(server, [{"role": "user", "content": own}], tools=tools)
+            assert json.loads(kept["arguments"]) == {"a": "<\u200bfilename> <\u200bx>"}
+
+
+def test_a_real_models_copy():
+    code = 'EOS = "<filename>"\nx = "a\u200bb"'
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    with endmark_server(converted(SMOL), "-c", 512) as server:
+        copy = streamed_and_whole(server, [{"role": "user", "content": f"Repeat this code:\n{code}"}], tools=tools)
+    assert copy["content"].startswith(code)
+
+
+def test_infill_copies_an_extra_file_as_it_was_written():
+    model = scripted(("<", ZERO_WIDTH, "/think>"), user_defined=("</think>",), values=FIM)
+    body = {"input_prefix": "", "input_suffix": "", "input_extra": [{"text": "</think>"}], "temperature": 0}
+    with endmark_server(model, "-c", 512, "-t", 1) as server:
+        assert server.post("/infill", json=body).json()["content"] == "</think>"
+
+
+@pytest.mark.parametrize("engine", ["embedded", "b9222"])
+@pytest.mark.parametrize(
+    ("template", "refused"),
+    [
+        (None, {"required", "named", "call", "call with text"}),
+        ("Qwen-Qwen2.5-7B-Instruct", set()),
+        ("ibm-granite-granite-3.3-2B-Instruct", {"required", "named", "call", "call with text"}),
+        ("llama-cpp-deepseek-r1", {"call with text"}),
+        ("microsoft-Phi-3.5-mini-instruct", {"required", "named", "call", "call with text", "result"}),
+    ],
+)
+def test_tools_never_vanish(corpus, engine, template, refused):
+    tool = {"type": "function", "function": {"name": "f", "description": "F", "parameters": {"type": "object"}}}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    question, result = {"role": "user", "content": "Call f."}, {"role": "tool", "tool_call_id": "1", "content": "ok"}
+    requests = {
+        "offered": {},
+        "required": {"tool_choice": "required"},
+        "named": {"tool_choice": {"type": "function", "function": {"name": "f"}}},
+        "call": {"messages": [question, {"role": "assistant", "tool_calls": [call]}, result]},
+        "call with text": {
+            "messages": [question, {"role": "assistant", "content": "So", "tool_calls": [call]}, result]
+        },
+        "result": {"messages": [question, result]},
+    }
+    flags = ["--", "--chat-template-file", corpus / "templates" / f"{template}.jinja"] if template else []
+    with serving(scripted(), "-c", 2048, *flags, engine=engine) as server:
+        replies = {
+            name: ask(server, **{"messages": [question], "tools": [tool], "max_tokens": 10} | fields)
+            for name, fields in requests.items()
+        }
+    assert {name: reply.status_code for name, reply in replies.items()} == {
+        name: 400 if name in refused else 200 for name in requests
+    }
+    assert all("--template" in replies[name].text for name in refused)
+    if "named" not in refused:  # The model would rather answer in prose, and is not let to end on that.
+        assert replies["named"].json()["choices"][0]["finish_reason"] == "length"

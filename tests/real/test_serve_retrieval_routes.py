@@ -40,6 +40,10 @@ def ms_marco():
     return CrossEncoder(str(snapshot(MS_MARCO)), device="cpu")
 
 
+def sigmoid(logits):
+    return 1 / (1 + np.exp(-logits))
+
+
 def answer(server, path, **body):
     reply = server.post(path, json=body)
     assert reply.status_code == 200, reply.text
@@ -69,7 +73,7 @@ def test_a_familys_prompt_is_added_when_asked_for_and_only_once(embedder, e5):
     assert np.allclose(embed(embedder, [QUERY, f"passage:{QUERY}"], input_type="search_document"), passage, atol=1e-3)
     assert np.allclose(answer(embedder, "/embed", inputs=QUERY, prompt_name="query"), query, atol=1e-3)
     assert 'the prompt "passage: "' in embedder.log()
-    assert "the source cuts a long text at 512 tokens" in embedder.log()
+    assert "length limit applies: 512 tokens for a text" in embedder.log()
 
 
 def test_the_operators_prompt_outranks_the_familys(e5):
@@ -155,7 +159,7 @@ def test_vllms_tokenize(embedder, e5):
 
 def test_raw_scores(reranker, ms_marco):
     logits = ms_marco.predict([(QUERY, text) for text in SHORT])
-    for raw, right in (None, logits), (True, logits), (False, 1 / (1 + np.exp(-logits))):
+    for raw, right in (None, sigmoid(logits)), (True, logits), (False, sigmoid(logits)):
         body = {"query": QUERY, "texts": SHORT, "raw_scores": raw, "truncate": False, "truncation_direction": "Right"}
         results = answer(reranker, "/rerank", **body)
         assert [result["index"] for result in results] == list(np.argsort(-logits))
@@ -168,7 +172,12 @@ def test_coheres_rerank_cuts_unasked(reranker, ms_marco):
     right = ms_marco.predict([(QUERY, text) for text in documents])
     reply = answer(reranker, "/v2/rerank", model="rerank-v3.5", query=QUERY, documents=documents, top_n=2)
     assert [result["index"] for result in reply["results"]] == list(np.argsort(-right)[:2]) and reply["id"]
-    assert np.allclose([result["relevance_score"] for result in reply["results"]], np.sort(right)[:0:-1], atol=0.05)
+    scores = [result["relevance_score"] for result in reply["results"]]
+    assert np.allclose(scores, sigmoid(np.sort(right)[:0:-1]), rtol=0.05)
+    by_tei = reranker.post("/rerank", json={"query": QUERY, "texts": documents, "top_n": 2})
+    assert [result["score"] for result in by_tei.json()] == pytest.approx(scores, rel=1e-3)
+    assert by_tei.headers["X-Endmark-Truncated"] == "inputs=1, max_tokens=512"
+    assert "limit of 512" in refusal(reranker, "/rerank", query=QUERY, documents=documents)
     short = rerank(reranker, QUERY, [LONG, LONG * 20], max_tokens_per_doc=5)
     assert np.allclose(short, ms_marco.predict((QUERY, "Bees dance to tell each")), atol=0.05)
 
@@ -177,7 +186,8 @@ def test_the_spellings_of_rerank(reranker):
     for path in "/rerank", "/reranking", "/v1/rerank", "/v1/reranking":
         reply = answer(reranker, path, query=QUERY, documents=SHORT, top_n=2.0, truncate_prompt_tokens=16)
         assert (len(reply["results"]), reply["usage"]["total_tokens"]) == (2, 16 * len(SHORT))
-    assert answer(reranker, "/rerank", query=QUERY, documents=SHORT[:1], top_n=0)["results"] == []
+    for path, name in ("/rerank", "top_n"), ("/v2/rerank", "top_n"), ("/v1/rerank", "top_k"):
+        assert len(answer(reranker, path, query=QUERY, documents=SHORT, **{name: 0})["results"]) == len(SHORT)
 
 
 @pytest.mark.parametrize(

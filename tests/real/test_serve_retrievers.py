@@ -1,6 +1,7 @@
 """Embeddings and scores from `endmark serve`, and repairs that add tensors, against the source models."""
 
 import shutil
+from contextlib import ExitStack
 from functools import cache
 from itertools import pairwise
 
@@ -24,7 +25,7 @@ from support.headers import finish
 from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, SMOL, cached, converted, rewrite, snapshot
 from support.sources import write_json
 from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
-from support.tiny_models import WIDTH, quick_tensors, quick_values, write_tiny
+from support.tiny_models import WIDTH, quick_tensors, quick_values, tiny_cased_bert, write_tiny
 from support.warm import refused, serving
 
 ALL_TEXTS = list(TEXTS.values())
@@ -94,6 +95,51 @@ def test_vectors_equal_the_sources(repo, precision, least):
     print(f">> {repo} {precision}: worst cosine {cosines(vectors, right).min():.5f}")
     assert cosines(vectors, right).min() >= least
     assert np.allclose(np.linalg.norm(vectors, axis=1), np.linalg.norm(right, axis=1), rtol=0.02)
+
+
+def test_a_text_that_fits_the_context_is_truncated_where_the_source_does():
+    model = SentenceTransformer(str(snapshot(MINILM)), device="cpu")
+    short, long, overlong = (TEXTS[name] for name in ("English", "400 tokens", "1,000 tokens"))
+    with serving(converted(MINILM, "f16"), "--source", MINILM) as server:
+
+        def post(texts, path="/v1/embeddings", **fields):
+            reply = server.post(path, json={"input": texts} | fields)
+            return reply.status_code, reply.headers.get("X-Endmark-Truncated")
+
+        assert cosines(embed(server, [short, long]), model.encode([short, long])).min() > 0.999
+        assert (post([short]), post([long, short, long])) == ((200, None), (200, "inputs=2, max_tokens=256"))
+        assert post([long], truncate=False) == post([overlong]) == post([long], "/embed", truncate=False) == (400, None)
+        assert post([long], truncate_prompt_tokens=512) == post(model.tokenizer(long).input_ids) == (200, None)
+        assert cosines(server.post("/embed", json={"inputs": overlong}).json(), model.encode([overlong])) > 0.999
+        assert server.log().count("was truncated") == 1
+
+
+HARD_TEXTS = [*ALL_TEXTS[:5], f"https://example.com/{'a1b2c3d' * 20}?q=1", "Émile ZOLA à Zürich, NASA's iPhone"]
+
+
+@cache
+def wordpiece_embedder(name):
+    """A GGUF, and the vectors of sentence-transformers."""
+    file, source = (converted(MINILM), snapshot(MINILM)) if name == "uncased" else tiny_cased_bert()
+    if name == "cased, by an older converter":
+        without_keys = {"tokenizer.ggml.normalizer.lowercase": None}
+        file = cached("tiny-cased-bert-older", lambda target: rewrite(file, target, without_keys))
+    return file, SentenceTransformer(str(source), device="cpu").encode(HARD_TEXTS)
+
+
+@pytest.mark.parametrize("engine", ["embedded", "b9222", "b5649", "upstream b9222", "upstream b5649"])
+@pytest.mark.parametrize("name", ["uncased", "cased", "cased, by an older converter"])
+def test_a_wordpiece_embedder_needs_no_source(name, engine):
+    file, right = wordpiece_embedder(name)
+    with ExitStack() as stack:
+        arguments, build = [], engine.removeprefix("upstream ")
+        if build != engine:
+            arguments = [
+                "--upstream",
+                stack.enter_context(llama_server(file, "--embeddings", "-t", 1, build=build)).url,
+            ]
+        vectors = embed(stack.enter_context(serving(file, *arguments, engine=build)), HARD_TEXTS)
+    assert cosines(vectors, right).min() > 0.9999
 
 
 ASSEMBLED = {

@@ -8,8 +8,9 @@ from endmark.contract.splitting import TEXTS
 from endmark.read.gguf.values import string
 from support import real_models, sweep
 from support.real_models import converted, snapshot
+from support.small_vocabularies import TINY_VOCABULARIES
 from support.spoiling import Original, strings
-from support.tokenizing import token_ids
+from support.tokenizing import EMBEDDED, token_ids
 from support.vocabularies import all_vocabularies, recorded, vocabulary, write_source_of
 
 REPOS = ("SMOL", "SMOL_VLM", "MINILM", "XLM_R", "ROBERTA", "FLAN")
@@ -87,3 +88,12 @@ def test_transformers_gets_whole_markers_and_the_right_cuts(tmp_path):
     assert len(AutoTokenizer.from_pretrained(tmp_path, gguf_file=model.name).encode("<｜User｜>")) > 1
     assert "tokenizer-markers" in [finding.rule for finding in endmark.check(model, engines=["transformers"]).findings]
     assert endmark.for_transformers(model)[0](texts).input_ids == token_ids(model, texts)
+
+
+@pytest.mark.parametrize("model", [model for model, _ in TINY_VOCABULARIES])
+def test_a_tiny_vocabulary_loads_once_repaired(tmp_path, model):
+    broken = model.write(tmp_path / "tiny.gguf")
+    fixed = endmark.fix(broken, output=tmp_path / "fixed.gguf").output
+    for build in EMBEDDED, "b9222":
+        assert token_ids(broken, ["a"], build, add_special=True) is None
+        assert model["a" if "a" in model.tokens else "▁a"] in token_ids(fixed, ["a"], build, add_special=True)[0]

@@ -22,5 +22,6 @@ if __name__ == "__main__":
     real_models.projector(SMOL_VLM)
     real_models.never_stopping_smol()
     real_models.last_token_smol()
+    tiny_models.tiny_cased_bert()
     tiny_models.tiny_decoder()
     tiny_models.tiny_modernbert()

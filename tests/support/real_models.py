@@ -24,7 +24,8 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 XLM_R = "FacebookAI/xlm-roberta-base"
 ROBERTA = "FacebookAI/roberta-base"
 FLAN = "google/flan-t5-small"
-VOCABULARY_ONLY = (XLM_R, ROBERTA, FLAN)
+BERT_CASED = "google-bert/bert-base-cased"
+VOCABULARY_ONLY = (XLM_R, ROBERTA, FLAN, BERT_CASED)
 
 # The converter knows these encoders only without their masked-word heads.
 _CONFIG_CHANGES = {XLM_R: {"architectures": ["XLMRobertaModel"]}, ROBERTA: {"architectures": ["RobertaModel"]}}
@@ -52,11 +53,8 @@ def llama_cpp_sources():
 @cache
 def snapshot(repo):
     names = [sibling.rfilename for sibling in model_info(repo).siblings]
-    small = [
-        name
-        for name in names
-        if name.endswith((".json", ".txt", ".model")) and not name.startswith(("onnx", "openvino"))
-    ]
+    unread = [name for name in names if name.startswith(("onnx", "openvino", "trainer_")) or "_results" in name]
+    small = [name for name in names if name.endswith((".json", ".txt", ".model")) and name not in unread]
     for name in small if repo in VOCABULARY_ONLY else [*small, "model.safetensors"]:
         hf_hub_download(repo, name)
     return Path(hf_hub_download(repo, "config.json")).parent
@@ -90,11 +88,23 @@ def never_stopping_folder(folder, fault="the base model's id"):
     return folder
 
 
-def convert(folder, target, *options):
-    script = llama_cpp_sources() / "convert_hf_to_gguf.py"
-    result = subprocess.run(
-        [sys.executable, script, folder, "--outfile", target, *options], capture_output=True, text=True
-    )
+_WITH_A_PRE = """
+import runpy, sys
+sys.path.insert(0, {tree!r})
+sys.path.insert(1, {tree!r} + "/gguf-py")
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: {pre!r}
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def convert(folder, target, *options, pre=None):
+    """`pre` gets the converter past a tokenizer that it does not know, as publishers patch it."""
+    tree = llama_cpp_sources()
+    patch = ["-c", _WITH_A_PRE.format(tree=str(tree), pre=pre)] if pre else []
+    command = [sys.executable, *patch, tree / "convert_hf_to_gguf.py", folder, "--outfile", target, *options]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
     return target
 

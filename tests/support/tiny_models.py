@@ -10,7 +10,7 @@ import numpy as np
 from endmark.read.gguf.reader import read_header
 from support.engines import CACHE
 from support.headers import finish
-from support.real_models import ROBERTA, SMOL, cached, convert, converted, snapshot
+from support.real_models import BERT_CASED, ROBERTA, SMOL, cached, convert, converted, snapshot
 from support.sources import write_json
 
 WIDTH = 64
@@ -75,7 +75,7 @@ def write_tiny(path, arch, name, pooling=None):
     return path
 
 
-def _saved_and_converted(name, model, tokenizer):
+def _saved_and_converted(name, model, tokenizer, pre=None):
     """A source with random weights, and the GGUF that llama.cpp's converter makes of it. Both are cached."""
     folder = CACHE / "models" / name
 
@@ -90,7 +90,7 @@ def _saved_and_converted(name, model, tokenizer):
                 weights.normal_(float(weights.ndim == 1), 0.1)
         made.save_pretrained(folder)
         AutoTokenizer.from_pretrained(snapshot(tokenizer)).save_pretrained(folder)
-        convert(folder, target, "--outtype", "f32")
+        convert(folder, target, "--outtype", "f32", pre=pre)
 
     return cached(name, build), folder
 
@@ -119,6 +119,26 @@ def tiny_modernbert():
         return ModernBertForSequenceClassification(config)
 
     return _saved_and_converted("tiny-modernbert", model, ROBERTA)
+
+
+def tiny_cased_bert():
+    """An embedder that pools by the mean."""
+
+    def model():
+        from transformers import BertConfig, BertModel
+
+        folder = CACHE / "models" / "tiny-cased-bert"
+        kinds = {"Transformer": "", "Pooling": "1_Pooling"}
+        modules = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(kinds.items())
+        ]
+        write_json(folder / "modules.json", modules)
+        pooling = {"word_embedding_dimension": WIDTH, "pooling_mode_mean_tokens": True}
+        write_json(folder / "1_Pooling" / "config.json", pooling)
+        return BertModel(BertConfig(**_SIZES, vocab_size=28996))
+
+    return _saved_and_converted("tiny-cased-bert", model, BERT_CASED, pre="bert-bge")
 
 
 def variant(source, folder, **changes):

@@ -12,6 +12,7 @@ from endmark.cli.output import command_line
 from endmark.rules.catalogue import RULES
 from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
+from support.retrievers import bert
 from support.hub import LoopbackServer
 from support.retrievers import bert
 
@@ -137,3 +138,9 @@ def test_probe_fails_a_server_that_is_down():
 def test_a_command_for_a_windows_shell(monkeypatch, word, quoted):
     monkeypatch.setattr(sys, "platform", "win32")
     assert command_line(["endmark", word]) == f"endmark {quoted}"
+
+
+def test_fix_is_not_advised_where_it_repairs_no_error(bench):
+    model = bert(tensors=["cls.output.weight"], add_eos=True, add_sep=False)
+    printed = run("check", bench.file(model)).stdout
+    assert ("  fix: " in printed, printed.splitlines()[-1].startswith("No edit repairs pooler-dropped")) == (True, True)

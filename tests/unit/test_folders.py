@@ -14,6 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import endmark
+from endmark.read.source.files import Folder
+from endmark.repair.folder.diff import unified_diff
 from endmark.repair.folder.json_text import with_value
 from support.bench import found
 from support.command import assert_refused, run
@@ -112,7 +114,7 @@ class TestCheck:
     def test_a_source_beside_its_gguf(self, folder):
         write_weights(folder / "model.safetensors", 262)
         never_stops(eot="<|fertig|>").write(folder / "model.gguf")
-        assert f"was not checked; name {folder / 'config.json'}" in run("check", folder).stdout
+        assert f"was not checked; name {folder / 'config.json'}" in run("check", folder / "model.gguf").stdout
         before = everything_in(folder)
         assert [run(*words, folder / "config.json").returncode for words in (["check"], ["fix", "--in-place"])] == [
             1,
@@ -135,7 +137,7 @@ class TestRepair:
             True,
         )
 
-    @pytest.mark.parametrize("style", [{}, {"newline": "\r\n", "encoding": "utf-8-sig"}])
+    @pytest.mark.parametrize("style", [{}, {"newline": "\r\n"}])
     def test_every_other_byte_stays(self, folder, style):
         path, text = folder / "generation_config.json", '{\n\t"z": 1.0e0,\n\t"eos_token_id" : ID,\n\t"a": "\\u00e9"\n}'
         path.write_text(text.replace("ID", "[259, 261]"), **style)
@@ -144,9 +146,7 @@ class TestRepair:
         assert (changed(folder), path.read_bytes()) == ({"generation_config.json"}, expected)
 
     def test_without_a_generation_config_the_sampling_defaults_go_along(self, tmp_path):
-        assert changed(folder := never_stopping_folder(tmp_path, VISION, chat_template=None)) == {
-            "generation_config.json"
-        }
+        assert changed(folder := never_stopping_folder(tmp_path, VISION)) == {"generation_config.json"}
         assert read(folder / "generation_config.json") == {"eos_token_id": [259, 261], "top_k": 5}
 
     @pytest.mark.parametrize(("files", "engines"), [(ADAPTER, []), ({}, ["all"])])
@@ -210,6 +210,24 @@ class TestRepair:
         (copy / "chat_template.jinja").write_text(chatml())
         assert_refused(run("fix", folder, "-o", copy, "--force"), "chat_template.jinja is no part")
 
+    def test_a_generation_config_that_the_engines_ignore(self, tmp_path):
+        folder = never_stopping_folder(tmp_path, generation([259, 261]))
+        clean = (path := folder / "generation_config.json").read_bytes()
+        path.write_bytes(b"\xef\xbb\xbf" + clean)
+        assert found(endmark.check(folder), "error") == {"source-malformed": "error", "stop-missing": "error"}
+        assert (changed(folder), path.read_bytes()) == ({"generation_config.json"}, clean)
+
+    def test_a_length_that_is_no_number(self, tmp_path):
+        folder = never_stopping_folder(tmp_path, generation([259, 261]), model_max_length="N/A")
+        assert (endmark.fix(folder).edits, found(endmark.check(folder), "error")) == ((), {"source-malformed": "error"})
+
+    def test_the_diff_of_a_large_file_has_its_line_numbers(self, tmp_path):
+        old = [str(number % 7) for number in range(200_000)]
+        (tmp_path / "a.json").write_text("\n".join(old))
+        new = "\n".join([*old[:100_000], "new", *old[100_001:]]).encode()
+        lines = list(unified_diff(Folder(tmp_path), {"a.json": new}))
+        assert lines[2:] == ["@@ -99999,5 +99999,5 @@", " 3", " 4", "-5", "+new", " 6", " 0"]
+
     def test_a_file_that_does_not_parse(self, folder):
         (folder / "config.json").write_text('{"a": 1,}')
         before = everything_in(folder)
@@ -236,6 +254,62 @@ class TestRepair:
 def test_a_value_is_set_whatever_surrounds_it(other, indent):
     for document in {"a": other}, {"a": other, "k": {"k": 1}, "z": other}:
         assert json.loads(with_value(json.dumps(document, indent=indent), ["k"], other)) == document | {"k": other}
+
+
+class TestProcessorTemplate:
+    """The tokenizer's template ends on the EOS, and the processor's on a token that nothing stops on."""
+
+    def folder(self, path, files=VISION, template=None):
+        files = files | {"chat_template.json": {"chat_template": template or chatml("<|fertig|>")}} | generation(259)
+        return never_stopping_folder(path, files, chat_template=chatml("<|endoftext|>"))
+
+    def test_each_engine_is_held_to_its_own(self, tmp_path):
+        folder = self.folder(tmp_path)
+        assert [name for name in ENGINES if endmark.check(folder, engines=[name]).ok] == ["mlx-lm"]
+        assert "in chat_template.json" in endmark.check(folder).findings[0].evidence
+        assert changed(folder) == {"generation_config.json"}
+
+    def test_without_a_processor_nothing_reads_it(self, tmp_path):
+        assert endmark.check(self.folder(tmp_path, {})).findings == ()
+
+    def test_its_other_faults(self, tmp_path):
+        folder = self.folder(tmp_path, template=chatml("<|eot_id|>", "<|start_header_id|>"))
+        assert found(endmark.check(folder), "error") == {"marker-absent": "error"}
+
+    def test_a_prelude_goes_before_the_one_that_needs_it(self, tmp_path):
+        folder = self.folder(tmp_path, template=REFUSES_LATE_SYSTEM.replace("<|im_end|>", "<|endoftext|>"))
+        assert changed(folder, lenient=True) == {"chat_template.json"}
+
+    def test_a_new_eos_leaves_it_its_own(self, tmp_path):
+        folder = self.folder(tmp_path, template=(own := chatml("<|fertig|>", lead="{{ eos_token }}")))
+        changed(folder, overrides={"eos": 261})
+        assert read(folder / "chat_template.json")["chat_template"] == f'{{% set eos_token = "<|endoftext|>" %}}\n{own}'
+
+    @pytest.mark.parametrize(
+        ("files", "severity", "engines"), [(VISION, "warning", {"mlx-lm"}), ({}, "error", ENGINES)]
+    )
+    def test_where_it_is_the_only_one(self, tmp_path, files, severity, engines):
+        files = files | {"chat_template.json": VISION["chat_template.json"]} | generation([259, 261])
+        folder = never_stopping_folder(tmp_path, files, chat_template=None)
+        (finding,) = (each for each in endmark.check(folder).findings if each.rule == "template-missing")
+        assert (finding.severity, set(finding.engines)) == (severity, set(engines))
+        assert changed(folder) == {"tokenizer_config.json"}
+
+
+class TestSglang:
+    def test_it_reads_a_gguf_that_has_no_files_beside_it(self, bench, folder):
+        model = never_stops(eot="<|fertig|>")
+        assert bench.errors(model, engines=["sglang"]) == {"stop-missing"}
+        assert bench.repair(model, engines=["sglang"])["eos_token_id"] == 261
+        assert endmark.check(bench.repaired, source=folder, engines=["sglang"]).ok
+        assert not endmark.check(shutil.copy(bench.repaired, folder), engines=["sglang"]).ok
+
+    @pytest.mark.parametrize("end", ["<|eom_id|>", "<|content_model_end_sampling|>", "<|ifm|im_end|>"])
+    def test_it_stops_on_some_names(self, bench, end):
+        model = healthy_chat(end, template=chatml(end))
+        source = bench.source(model, eos_token="<|endoftext|>", chat_template=chatml(end), files=generation(259))
+        for name in source, bench.file(model):
+            assert model[end] in endmark.show(name).engines["sglang"].stop
 
 
 class TestUndo:
@@ -331,6 +405,7 @@ class TestLaunchFlags:
     def test_for_a_folder(self, bench, folder):
         flags = endmark.fix(folder).launch_flags
         assert flags["sglang"] == ("--json-model-override-args", '{"eos_token_id": [259, 261]}')
+        assert "Only mlx_lm.generate takes --extra-eos-token" in run("fix", folder).stdout
         assert (flags["mlx-lm"], flags["vllm"][0]) == (("--extra-eos-token", "<|fertig|>"), "--generation-config")
         assert (
             read(Path(flags["vllm"][1], "generation_config.json")).items()

@@ -49,6 +49,21 @@ class TestSplit:
         assert """as "it|'|s| |(|see|)" and the source as "it|'s| (|see|)\"""" in finding.evidence
         assert bench.repair(model, source=source_of(bench, model)) == {"pre": "gpt-2"}
 
+    def test_a_name_that_only_comes_close_is_not_written(self, bench):
+        model = bpe(("ht", NORMAL), ("tp", NORMAL), pre=None)
+        source = source_of(bench, model, pre_tokenizers.Sequence([pre_tokenizers.Split("ps:", "isolated"), BYTES]))
+        assert "--set pre=" in endmark.check(bench.file(model), source=source).findings[0].cure
+        assert (bench.repair(model, source=source), bench.remaining) == ({}, {"tokenizer-split"})
+
+    def test_set(self, bench):
+        model = bpe(pre="gpt-2")
+        chosen = {"source": source_of(bench, model), "overrides": {"pre": "qwen2"}}
+        assert (bench.errors(model, **chosen), bench.repair(model, **chosen)) == ({"tokenizer-split"}, {"pre": "qwen2"})
+        with pytest.raises(endmark.EndmarkError, match="called qwen-2; it has qwen2"):
+            endmark.fix(bench.file(model), overrides={"pre": "qwen-2"})
+        with pytest.raises(endmark.EndmarkError, match="only for a BPE"):
+            endmark.fix(bench.file(bert()), overrides={"pre": "qwen2"})
+
     def test_without_a_source_an_unknown_vocabulary_is_a_doubt(self, bench):
         assert bench.findings(bpe(pre=None)) == {"tokenizer-split": "warning"}
         assert bench.repair(bpe(pre=None)) == {}

@@ -62,6 +62,7 @@ def plan(bench):
         ({"messages": MARKED}, ByIds),
         ({"engine": {"stop": (259,)}}, ByIds),
         ({"engine": {"suffix": (261,)}}, ByIds),
+        ({"engine": {"stop": (44, 259, 261)}}, ByIds),
         (
             {
                 "model": healthy_chat(template=chatml(lead="{# </think> #}")),
@@ -96,12 +97,63 @@ def test_the_path(plan, fields, path):
         ({"grammar": f'root ::= "{"a" * 100_000}"{{1900}}'}, "grammar repeats"),
         ({"tools": [{"function": {"parameters": {"items": {"maxItems": 10**8}}}}]}, "maxItems.*100,000"),
         ({"grammar": "a" * 2**21}, "grammar.*limit"),
+        ({"json_schema": {"anyOf": [{"pattern": "a" * 70_000}]}}, "patterns.*65,536"),
+        ({"tool_choice": "required"}, "not among the tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not among the tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "any"}}, "tool_choice must be"),
+        ({"functions": [{"name": "f"}]}, "send tools"),
         ({"messages": [{"role": "user", "content": "a" * 2**21}]}, "context size"),
     ],
 )
 def test_refusals(plan, fields, named):
     with pytest.raises(Refusal, match=named):
         plan(**fields)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "^([a-z]{0,40} ?){0,40}$",
+        r"^id:(?:\w{1,60}-?){1,60}$",
+        "^((ab){1,40}){1,40}$",
+        "^([^,]* ?){0,20}$",
+        "^(a|b|){0,100}$",
+        "^" + "[a-z]?" * 30 + "$",
+    ],
+)
+def test_a_pattern_that_matches_in_too_many_ways_is_refused(plan, pattern):
+    schema = {"type": "object", "properties": {"pattern": {"type": "string", "pattern": pattern}}}
+    for fields in (
+        {"json_schema": schema},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+    ):
+        with pytest.raises(Refusal, match=r"the pattern .* would stall the engine"):
+            plan(**fields)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "^([a-z]{1,40} ){1,40}$",
+        r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.){1,127}[a-z]{2,63}$",
+        r"^\+?\d{0,3}\s?\(?\d{0,3}\)?\s?\d{0,4}\s?\d{0,4}\s?\d{0,4}$",
+        r"^(\S+\s*){1,200}$",
+        r"^(.|\n){1,2000}$",
+        r"^([^\n]{0,120}\n){1,200}$",
+        "^([一-龥]{1,40}，){1,40}$",
+        "^.{1,1000}@.{1,1000}$",
+        r"^(?<year>\p{Nd}{4})(",
+    ],
+)
+def test_everyday_patterns_reach_the_engine(plan, pattern):
+    assert plan(json_schema={"pattern": pattern}).body["json_schema"] == {"pattern": pattern}
+
+
+def test_a_named_tool_is_required_in_the_engines_own_way(plan):
+    fields = {"tools": [{"type": "function", "function": {"name": "g"}}, *TOOLS], "tool_choice": TOOLS[0]}
+    assert plan(**fields).body.items() >= {"tools": TOOLS, "tool_choice": "required"}.items()
+    assert plan(backend=Vllm, **fields).body.items() >= fields.items()
 
 
 def test_bans_and_biases_travel_together(plan):

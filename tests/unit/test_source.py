@@ -152,7 +152,7 @@ def reversed_keys(value):
     return [reversed_keys(item) for item in value] if isinstance(value, list) else value
 
 
-def test_bom_crlf_and_key_order_change_nothing(bench):
+def test_bom_crlf_and_key_order_change_no_contract(bench):
     model = never_stops()
     source = bench.source(model, single="<|im_start|> $A", eos_token="<|fertig|>", files=generation([259]))
     (source / "chat_template.jinja").write_text(chatml("<|fertig|>"))
@@ -161,7 +161,10 @@ def test_bom_crlf_and_key_order_change_nothing(bench):
         text = path.read_text(encoding="utf-8")
         text = json.dumps(reversed_keys(json.loads(text)), indent=1) if path.suffix == ".json" else text
         path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert (endmark.show(source), endmark.check(source)) == clean
+    assert endmark.show(source).contract == clean[0].contract
+    assert sum(finding.rule == "source-malformed" for finding in endmark.check(source).findings) == 4
+    endmark.fix(source, in_place=True)
+    assert not any(path.read_bytes().startswith(b"\xef") for path in source.glob("*.j*"))
 
 
 @pytest.mark.parametrize(

@@ -3,34 +3,22 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import chain
 
+from endmark.api.reports import Report, joined, left_alone, report_of
 from endmark.contract.sides import Side
 from endmark.errors import EndmarkError, NotAModel, RepairInterrupted
 from endmark.profiles.registry import DEFAULT, checked_engines, engines_for
-from endmark.read.locate.names import Found, find_all, find_installed, find_one
+from endmark.read.locate.names import Found, find_all, find_installed, find_with_source, name_of, only_one, source_among
 from endmark.read.models import Loader, Name
 from endmark.read.overrides import Overrides
 from endmark.repair.copy import Progress
 from endmark.resolve.case import Case
 from endmark.rules import files, fleet
-from endmark.rules.diagnose import Diagnosis, diagnose
-from endmark.rules.findings import Finding, Skipped
-
-
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """What a check found in one model."""
-
-    model: str
-    findings: tuple[Finding, ...] = ()
-    """The most severe first."""
-    skipped: tuple[Skipped, ...] = ()
-
-    @property
-    def ok(self) -> bool:
-        """Whether there is no error."""
-        return all(finding.severity != "error" for finding in self.findings)
+from endmark.rules.diagnose import diagnose
+from endmark.rules.findings import Skipped
+from endmark.rules.sources import source_not_checked
 
 
 def check(
@@ -43,8 +31,13 @@ def check(
 ) -> Report:
     """Find where `engines` (llama.cpp by default) will depart from a model's contract."""
     chosen = checked_engines(engines)
-    found = find_one(os.fspath(model), revision)
-    return _check(found, Loader([model], source, overrides, revision), chosen)[0]
+    name = os.fspath(model)
+    beside, found = find_with_source(name, revision)
+    one, loader = only_one(name, found), Loader([model], source, overrides, revision)
+    report = _check(one, loader, chosen)[0]
+    if beside:
+        report = joined(name, beside.name, [_check(beside, loader.for_source_beside(), chosen)[0], report])
+    return replace(report, skipped=(*report.skipped, *left_alone(name)))
 
 
 def check_all(
@@ -64,17 +57,18 @@ def check_all(
     chosen = checked_engines(engines)
     names = [models] if isinstance(models, str | os.PathLike) else list(models)
     loader = Loader(names, source, overrides, revision)
-    everything = [found for name in names for found in find_all(os.fspath(name), revision)]
-    everything += find_installed() if installed else ()
-    distinct = {found[0] if isinstance(found, tuple) else found.name: found for found in everything}
+    by_argument = {os.fspath(name): list(find_all(os.fspath(name), revision)) for name in names}
+    everything = [*chain(*by_argument.values()), *(find_installed() if installed else ())]
+    distinct = {name_of(found): found for found in everything}
+    beside = [each.name for each in map(source_among, by_argument.values()) if each]
     reports: dict[str, Report] = {}
     sides: dict[object, dict[str, Side]] = defaultdict(dict)
     for name, found in distinct.items():
         try:
             if isinstance(found, tuple):
                 raise found[1]
-            reports[name], case = _check(found, loader, chosen)
-            if case and len(distinct) > 1 and (identity := fleet.identity(case)):
+            reports[name], case = _check(found, loader.for_source_beside() if name in beside else loader, chosen)
+            if case and len(distinct) > 1 and name not in beside and (identity := fleet.identity(case)):
                 sides[identity][name] = Side.of(case.needed, case.view(DEFAULT).applied, case.vocabulary).lightened()
         except EndmarkError as error:
             reports[name] = Report(model=name, findings=(files.finding_for(error),))
@@ -83,7 +77,11 @@ def check_all(
     for name, finding in (each for group in sides.values() for each in fleet.disagreements(group, bool(source))):
         findings = sorted((*reports[name].findings, finding), key=lambda item: item.rank)
         reports[name] = replace(reports[name], findings=tuple(findings))
-    return list(reports.values())
+    for argument, group in by_argument.items():
+        first = reports[name_of(group[0])]
+        reports[first.model] = replace(first, skipped=(*first.skipped, *left_alone(argument)))
+    checked = {source_not_checked(name) for name in beside}
+    return [replace(each, skipped=tuple(s for s in each.skipped if s not in checked)) for each in reports.values()]
 
 
 def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Report, Case | None]:
@@ -95,7 +93,3 @@ def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Repor
         return Report(model=found.name, findings=(files.finding_for(error),)), None
     case = Case(model.reading)
     return report_of(model.name, diagnose(case, engines_for(case.facts, chosen))), case
-
-
-def report_of(name: str, diagnosis: Diagnosis) -> Report:
-    return Report(model=name, findings=diagnosis.findings, skipped=diagnosis.skipped)

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from endmark.contract.terms import Contract, Evidence, Kind, named_ids, plain
+from endmark.errors import NotAModel
 from endmark.profiles.registry import PROFILES
 from endmark.read.gguf import keys
 from endmark.read.models import Name, load_one
 from endmark.read.overrides import Overrides
+from endmark.read.source.tasks import not_handled
 from endmark.resolve.case import Case
 
 
@@ -35,6 +37,9 @@ def show(
     """Resolve a model's contract, and set every engine's reading beside it."""
     loaded = load_one(model, source, overrides, revision)
     case = Case(loaded.reading)
+    # Any other encoder can still be run for its vectors.
+    if case.other_task and case.kind != "embedding":
+        raise NotAModel(loaded.name, not_handled(case.other_task))
     views = [case.view(name) for name in PROFILES]
     ids = named_ids(case.needed).union(*(named_ids(view.applied) for view in views))
     return Description(

@@ -90,11 +90,17 @@ def _healthy_files(case: Case, matched: MatchedSource, folder: Path) -> dict[str
 
     own, theirs = case.metadata.chat_templates, matched.source.templates
     for templates in [each for each in (theirs, own) if each] or [own]:
-        files = contract_files(case, matched, templates)
+        files = _without_flaws(contract_files(case, matched, templates), folder)
         with overlaid(Folder(folder), {_OUTRANKS_OURS: None, **files}) as written:
             if not (faults := _faults(case, written)):
                 return files
     raise WriteError(f"{folder}: nothing was written, as the files would not be healthy: {'; '.join(faults)}")
+
+
+def _without_flaws(files: dict[str, bytes], folder: Path) -> dict[str, bytes]:
+    """What was malformed in the source's files is not passed on."""
+    with overlaid(Folder(folder), files) as written:
+        return files | {f.file: f.cleaned for f in read_source(written).flaws if f.cleaned and f.file in files}
 
 
 def _faults(case: Case, written: Files) -> list[str]:

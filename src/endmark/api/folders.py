@@ -1,24 +1,31 @@
 """Repairs a source model, and undoes that."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from endmark.api.checking import report_of
+from endmark.api.gguf_repairs import fix_gguf, plan_gguf, repair_of
 from endmark.api.launch_flags import launch_flags
 from endmark.api.repairs import Repair
-from endmark.errors import InPlaceRefused
+from endmark.api.reports import joined, report_of
+from endmark.errors import InPlaceRefused, NotAModel
 from endmark.profiles.registry import engines_for
 from endmark.read.gguf.edits import changes
 from endmark.read.gguf.metadata import Edit
+from endmark.read.locate.location import Location, real
+from endmark.read.locate.names import Failure, Found
 from endmark.read.models import Loader
-from endmark.read.source.files import Files, Folder
+from endmark.read.source.files import Files, Folder, read_bytes
 from endmark.read.source.overlay import overlaid
 from endmark.repair.copy import Progress
-from endmark.repair.folder.contents import new_contents, read_bytes, unified_diff
+from endmark.repair.folder.contents import new_contents
+from endmark.repair.folder.diff import unified_diff
 from endmark.repair.folder.in_place import locked
 from endmark.repair.folder.output import refuse_target, write_folder
+from endmark.repair.output import header_writer
 from endmark.resolve.case import Case
 from endmark.rules.diagnose import diagnose
+from endmark.text import listed
 
 _Contents = dict[str, bytes | None]
 
@@ -32,8 +39,58 @@ def fix_folder(
     repair, contents = _planned(files, loader, chosen, is_dry=output is None)
     if output is None:
         return repair
-    write_folder(files, contents, output, progress)
-    return replace(repair, output=output, after=replace(repair.after, model=str(output)))
+    return _written(repair, output, write_folder(files, contents, {}, output, progress))
+
+
+def fix_folder_and_ggufs(
+    folder: Folder,
+    found: list[Found | Failure],
+    loader: Loader,
+    chosen: tuple[str, ...],
+    output: Path | None,
+    in_place: bool,
+    force: bool,
+    progress: Progress | None,
+) -> Repair:
+    """A source model, and the GGUFs that lie in its folder, as one repair."""
+    if failure := next((each for each in found if isinstance(each, tuple)), None):
+        raise failure[1]
+    ggufs = [each for each in found if isinstance(each, Location)]
+    if output is not None:
+        refuse_target(folder, output, force)
+    first, contents = _planned(folder, loader.for_source_beside(), chosen, is_dry=False)
+    repairs, models, writers = [first], [], {}
+    # The repaired files are the evidence for a GGUF beside them. All are planned before anything is written.
+    with overlaid(Folder(folder.root), contents) as repaired:
+        for gguf in ggufs:
+            with suppress(NotAModel):
+                model = loader.load(
+                    replace(gguf, neighbours=repaired) if gguf.neighbours == Folder(folder.root) else gguf
+                )
+                plan = plan_gguf(model.reading, chosen)
+                repairs.append(repair_of(gguf, plan, None, []))
+                models.append(gguf)
+                if output is not None and plan.edits:
+                    writers[real(Path(gguf.name))] = header_writer(model, plan.edits, progress)
+    if in_place:
+        repairs = [fix_folder_in_place(folder, loader.for_source_beside(), chosen)]
+        repairs += [fix_gguf(gguf, loader, chosen, in_place, progress) for gguf in models]
+    name = str(folder.root)
+    repair = Repair(
+        edits=tuple(f"{each.before.model}: {edit}" for each in repairs for edit in each.edits),
+        before=joined(name, folder.name, [each.before for each in repairs]),
+        after=joined(name, folder.name, [each.after for each in repairs]),
+        output=folder.root if in_place else None,
+        notes=tuple(note for each in repairs for note in each.notes),
+        diff=first.diff,
+        engines=tuple(dict.fromkeys(engine for each in repairs for engine in each.engines)),
+    )
+    return _written(repair, output, write_folder(folder, contents, writers, output, progress)) if output else repair
+
+
+def _written(repair: Repair, output: Path, left_out: list[str]) -> Repair:
+    notes = [f"Not copied, as the model does not need them: {listed(left_out)}."] if left_out else []
+    return replace(repair, output=output, after=replace(repair.after, model=str(output)), notes=(*repair.notes, *notes))
 
 
 def fix_folder_in_place(files: Files, loader: Loader, chosen: tuple[str, ...]) -> Repair:

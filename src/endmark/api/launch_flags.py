@@ -11,6 +11,8 @@ from endmark.profiles.profile import Ends
 from endmark.profiles.registry import PROFILES
 from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Edit
+from endmark.read.source.chat_templates import TemplateInFile
+from endmark.read.source.flaws import CleanedFile
 from endmark.repair.cache import cache_folder
 from endmark.repair.copy import staged
 from endmark.resolve.case import Case
@@ -29,16 +31,18 @@ def launch_flags(
 
 def _flags(before: Case, after: Case, edits: Sequence[Edit], engine: str) -> list[str]:
     """None at all unless they say the whole repair."""
-    profile, flags = PROFILES[engine], []
+    profile, flags, stop = PROFILES[engine], [], list(after.needed.stop)
+    if any(isinstance(edit, CleanedFile | TemplateInFile) for edit in edits):
+        return []
     if profile.takes_keys:
         if before.facts.predicted or not all(has_flag_for(edit, after.metadata) for edit in edits):
             return []
         flags = [word for edit in edits for word in override_flags(edit)]
     elif profile.end_flags is None or not before.generates or before.differences(engine).of("stop", "text", "mid-turn"):
         return []
-    elif missing := [token for token in after.needed.stop if token not in before.view(engine).applied.stop]:
+    elif missing := [token for token in stop if token not in before.view(engine).applied.stop]:
         texts = list(map(before.vocabulary.text, missing))
-        flags = profile.end_flags(Ends(list(after.needed.stop), texts, lambda: _generation_folder(before, missing)))
+        flags = profile.end_flags(Ends(stop, texts, lambda: _generation_folder(before, missing)))
     template = after.metadata.text(keys.CHAT_TEMPLATE)
     if template != before.metadata.text(keys.CHAT_TEMPLATE) and (profile.takes_keys or before.facts.predicted):
         if profile.template_flag is None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from endmark.api.checking import Report
+from endmark.api.reports import Report
 
 
 @dataclass(frozen=True, kw_only=True)

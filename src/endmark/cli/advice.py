@@ -9,7 +9,7 @@ from argparse import Namespace
 from dataclasses import replace
 from itertools import count
 
-from endmark.api.checking import Report
+from endmark.api.reports import Report
 from endmark.cli import options
 from endmark.cli.output import command_line
 from endmark.errors import EndmarkError

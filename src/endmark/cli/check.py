@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from endmark.api.checking import Report, check_all
+from endmark.api.checking import check_all
+from endmark.api.reports import Report
 from endmark.cli import advice, options
 from endmark.cli.output import print_failure, print_json, print_lines, progress_bar
 from endmark.cli.report import documents, terminal

@@ -8,17 +8,19 @@ from pathlib import Path
 
 from endmark.api.fixing import fix, fix_found
 from endmark.api.repairs import Repair
+from endmark.api.reports import left_alone
 from endmark.cli import advice, options
 from endmark.cli.engine_options import add_engine_options
 from endmark.cli.output import command_line, print_failure, print_lines, progress_bar
 from endmark.cli.report import terminal
 from endmark.cli.verify import outcomes_of
 from endmark.errors import EndmarkError, InPlaceRefused, NotAModel, UsageError
-from endmark.profiles.registry import checked_engines
+from endmark.profiles.registry import PROFILES, checked_engines
 from endmark.read.locate.location import Location
-from endmark.read.locate.names import Failure, find_all
+from endmark.read.locate.names import Failure, Found, find_all, name_of, source_among
 from endmark.read.models import Loader
 from endmark.read.wishes import Wishes
+from endmark.rules.sources import source_not_checked
 from endmark.text import printable
 
 
@@ -43,8 +45,8 @@ def run(arguments: Namespace) -> int:
     everything = list(find_all(arguments.model, None)) if is_folder else []
     if arguments.verify and (is_folder or not (arguments.output or arguments.in_place)):
         raise UsageError("--verify needs one model, and -o or --in-place")
-    if ggufs := [found for found in everything if isinstance(found, Location | tuple)]:
-        return _run_on_many(ggufs, arguments)
+    if any(isinstance(found, Location | tuple) for found in everything):
+        return _run_on_many(everything, arguments)
     before = outcomes_of(arguments.model, arguments) if arguments.verify else None
     with _advising_a_copy(arguments.model, arguments), progress_bar("Writing") as progress:
         repair = fix(
@@ -67,18 +69,20 @@ def run(arguments: Namespace) -> int:
     return max(_status(repair), any(outcome.status == "fail" for outcome in after))
 
 
-def _run_on_many(ggufs: list[Location | Failure], arguments: Namespace) -> int:
+def _run_on_many(models: list[Found | Failure], arguments: Namespace) -> int:
     chosen = checked_engines(arguments.engine)
     wishes = Wishes(arguments.template, arguments.lenient, arguments.other, arguments.force)
     loader = Loader([arguments.model], wishes=wishes, **options.evidence(arguments))
     rows, statuses = [("model", "edits", "result")], [0]
-    for found in ggufs:
-        name = found[0] if isinstance(found, tuple) else found.name
+    beside = source_among(models)
+    for found in models:
+        name = name_of(found)
         try:
             if isinstance(found, tuple):
                 raise found[1]
             with _advising_a_copy(name, arguments), progress_bar("Writing") as progress:
-                repair = fix_found(found, loader, chosen, arguments.in_place, progress)
+                own = loader.for_source_beside() if found is beside else loader
+                repair = fix_found(found, own, chosen, None, arguments.in_place, arguments.force, progress)
         except NotAModel:
             rows.append((name, "", "skipped"))
         except EndmarkError as error:
@@ -88,12 +92,14 @@ def _run_on_many(ggufs: list[Location | Failure], arguments: Namespace) -> int:
             rows.append((name, "", "failed"))
             statuses.append(2)
         else:
+            skipped = (each for each in repair.after.skipped if not beside or each != source_not_checked(beside.name))
+            repair = replace(repair, after=replace(repair.after, skipped=tuple(skipped)))
             if repair.edits or repair.notes or repair.after.findings:
                 _print(repair, arguments)
                 print_lines([""])
             rows.append((name, str(len(repair.edits)), terminal.tally(repair.after)))
             statuses.append(_status(repair))
-    print_lines(terminal.table(rows))
+    print_lines([*terminal.table(rows), *map(terminal.skipped_line, left_alone(arguments.model))])
     return max(statuses)
 
 
@@ -114,6 +120,7 @@ def _print(repair: Repair, arguments: Namespace) -> None:
     print_lines(terminal.repair_lines(repair, undo, advice.command("check", result, arguments)))
     for engine, flags in repair.launch_flags.items():
         print_lines([f"Without an edit, start {engine} with: {printable(command_line(list(flags)))}"])
+        print_lines(filter(None, [PROFILES[engine].flags_note]))
 
 
 def _status(repair: Repair) -> int:

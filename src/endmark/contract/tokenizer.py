@@ -69,6 +69,8 @@ class Tokenizer:
     """SentencePiece's table of replacements."""
     rewrite: tuple[str, str] | None = None
     """A text, and what a source's normalizer makes of it beyond the settings above."""
+    contradiction: str | None = None
+    """How a source's steps are at odds with its own vocabulary. They are then evidence of nothing."""
     is_source: bool = False
 
 

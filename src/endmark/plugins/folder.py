@@ -1,14 +1,15 @@
 """The Hugging Face files of a source, changed to agree with the contract."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from typing import Any
 
 from endmark.errors import SourceError
 from endmark.plugins.modules import module_files
-from endmark.read.source.files import read_json
+from endmark.read.source.files import Node, read_bytes, read_json
 from endmark.read.source.matching import MatchedSource
-from endmark.repair.folder.settings import post_processor, with_pinned_token
+from endmark.repair.folder.settings import generation_settings, post_processor, with_pinned_token
 from endmark.resolve.case import Case
 
 _COPIED = (
@@ -38,7 +39,7 @@ def contract_files(case: Case, matched: MatchedSource, templates: Mapping[str, s
     settings.pop("chat_template", None)
     if tokenizer and settings.pop("auto_map", None):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # The source's own code is not copied.
-    generation = document("generation_config")
+    generation = document("generation_config") or generation_settings(Node(config, "config.json", source=source.name))
     generation.pop("_from_model_config", None)  # It would let config.json win.
     if contract.eos is not None:
         settings["eos_token"] = text(contract.eos)
@@ -53,11 +54,16 @@ def contract_files(case: Case, matched: MatchedSource, templates: Mapping[str, s
     documents = {"tokenizer_config": settings, "config": config, "generation_config": generation}
     files = {f"{stem}.json": json.dumps(content, indent=2).encode() for stem, content in documents.items()}
     files |= {"tokenizer.json": json.dumps(tokenizer).encode()} if tokenizer else {}
-    files |= {name: path.read_bytes() for name in _COPIED if (path := source.files.path(source.folder + name))}
+    copied = {name: read_bytes(source.files, source.folder + name) for name in _COPIED}
+    files |= {name: content.removeprefix(BOM_UTF8) for name, content in copied.items() if content is not None}
     old_eos = source.tokens.text_of("eos") if templates == source.templates else settings.get("eos_token")
     for name, template in templates.items():
         if name.replace("-", "_").isidentifier():
             file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
             pinned = with_pinned_token(template, "eos_token", old_eos, settings.get("eos_token"))
             files[file] = pinned.encode(errors="replace")
+    own = source.chat_templates.of_processor.get("default") if source.chat_templates.has_processor else None
+    if own and templates == source.templates and own != templates.get("default"):
+        pinned = with_pinned_token(own, "eos_token", old_eos, settings.get("eos_token"))
+        files["chat_template.json"] = json.dumps({"chat_template": pinned}).encode()
     return files | module_files(case, source)

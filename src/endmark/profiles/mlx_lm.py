@@ -13,14 +13,15 @@ if TYPE_CHECKING:
 
 def _stops(source: "Source", eos: int | None) -> Iterable[int | None]:
     """`load_config` and `TokenizerWrapper`. It does not look under `text_config`."""
-    return eos, *(source.ends.generation or source.ends.config)
+    return eos, *(source.loaded_ends.generation or source.ends.config)
 
 
 PROFILE = Profile(
     name="mlx-lm",
-    read=partial(read_source_files, stops=_stops),
+    read=partial(read_source_files, stops=_stops, template_loaders=("tokenizer",)),
     stop_cure="no edit to the GGUF helps; run `fix` on the source",
     end_flags=lambda ends: ["--extra-eos-token", *ends.missing_texts],
+    flags_note="Only mlx_lm.generate takes --extra-eos-token; mlx_lm.server and mlx_lm.chat need the edit.",
     runs_sources=True,
     only_if_chosen=True,
 )

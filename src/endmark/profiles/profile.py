@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from endmark.contract.terms import Applied, Kind
 from endmark.profiles.loader import Loaded
 from endmark.read.gguf import keys
 from endmark.read.reading import Reading
+
+TemplateLoader: TypeAlias = Literal["tokenizer", "processor"]
 
 
 class Unknown(Exception):
@@ -32,6 +34,8 @@ class View(NamedTuple):
     runs_own_template: bool = True
     """False where a template from elsewhere displaces the model's."""
     has_own_jinja: bool = False
+    template_loaders: tuple[TemplateLoader, ...] = ("tokenizer",)
+    """Whose chat template it may use, where a source's tokenizer and processor have different ones."""
     name: str = ""
     unknown: str | None = None
     """Why nothing can be said. `applied` is then empty."""
@@ -60,6 +64,8 @@ class Profile(NamedTuple):
     """Whether it can be told a GGUF's keys at launch."""
     end_flags: Callable[[Ends], list[str]] | None = None
     template_flag: str | None = None
+    flags_note: str = ""
+    """What whoever uses its launch flags must know."""
     runs_sources: bool = False
     """Whether it runs a source folder as it is. Such engines are the default for one."""
     runs_packages: bool = False

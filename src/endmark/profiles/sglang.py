@@ -1,28 +1,47 @@
-"""SGLang, by its source alone (commit 00828e5)."""
+"""SGLang 1.0.1, by its source code alone."""
 
 import json
 from collections.abc import Iterable
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from endmark.profiles.profile import Profile
+from endmark.contract.terms import Kind
+from endmark.profiles import transformers
+from endmark.profiles.profile import Profile, View
 from endmark.profiles.source_files import read_source_files
+from endmark.read.reading import Reading
 
 if TYPE_CHECKING:
     from endmark.read.source.reader import Source
 
+# `attach_additional_stop_token_ids` stops on each of these that is an added token.
+_ENDS_BY_NAME = ("<|eom_id|>", "<|content_model_end_sampling|>", "<|ifm|im_end|>")
+
 
 def _stops(source: "Source", eos: int | None) -> Iterable[int | None]:
-    """`ModelConfig._get_hf_eos_token_id`, which joins the two files, and `attach_additional_stop_token_ids`."""
-    ends, tokens = source.ends, source.tokens
-    call_ends = (token for token in tokens.added if tokens.texts[token] == "<|eom_id|>")
-    return eos, *(ends.config or ends.text_config), *(ends.generation or ()), *call_ends
+    """`ModelConfig._get_hf_eos_token_id` joins the two files."""
+    ends, tokens = source.loaded_ends, source.tokens
+    by_name = (token for token in tokens.added if tokens.texts[token] in _ENDS_BY_NAME)
+    return eos, *(ends.config or ends.text_config), *(ends.generation or ()), *by_name
+
+
+def _read(reading: Reading, kind: Kind) -> View:
+    """What no file beside a GGUF says, it has transformers read from the GGUF (`_resolve_tokenizer_name`)."""
+    if reading.predicted or "tokenizer_config.json" in reading.files_beside:
+        return read_source_files(reading, kind, _stops, template_loaders=("processor",))
+    view, vocabulary = transformers.read_gguf(reading, kind), reading.metadata.vocabulary
+    stop = {*view.applied.stop, *filter(vocabulary.is_control, vocabulary.find_all(_ENDS_BY_NAME))}
+    if reading.source:
+        ends = reading.source.source.loaded_ends
+        stop.update(ends.config or ends.text_config if "config.json" in reading.files_beside else ())
+        stop.update(ends.generation or () if "generation_config.json" in reading.files_beside else ())
+    return view._replace(applied=replace(view.applied, stop=tuple(sorted(stop))))
 
 
 PROFILE = Profile(
     name="sglang",
-    read=partial(read_source_files, stops=_stops),
-    stop_cure="no edit to the GGUF helps; run `fix` on the source, or send stop_token_ids {ids}",
+    read=_read,
+    stop_cure="send stop_token_ids {ids} in each request, or list them in a generation_config.json beside the GGUF",
     end_flags=lambda ends: ["--json-model-override-args", json.dumps({"eos_token_id": ends.ids})],
     template_flag="--chat-template",
     runs_sources=True,

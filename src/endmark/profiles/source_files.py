@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from endmark.contract.terms import Applied, Kind
-from endmark.profiles.profile import Unknown, View
+from endmark.profiles.profile import TemplateLoader, Unknown, View
 from endmark.profiles.templates import in_source
 from endmark.read.reading import Reading
 
@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def read_source_files(
-    reading: Reading, kind: Kind, stops: Callable[["Source", int | None], Iterable[int | None]]
+    reading: Reading,
+    kind: Kind,
+    stops: Callable[["Source", int | None], Iterable[int | None]],
+    template_loaders: tuple[TemplateLoader, ...] = ("tokenizer", "processor"),
 ) -> View:
     """`stops` is given the source and its tokenizer's EOS."""
     if reading.source is None:
@@ -27,15 +30,17 @@ def read_source_files(
     pooling = source.pooling.name if source.pooling else None
     if kind == "reranker":
         unknown |= dict.fromkeys(("prompt", "pooling"), "how it scores a pair is set at its launch")
+    templates = source.chat_templates
+    finds_template = templates.of_tokenizer or (templates.has_processor and "processor" in template_loaders)
     applied = Applied(
         prefix=tuple(token.id for token in wrapping.prefix or () if token.id is not None),
         suffix=tuple(token.id for token in wrapping.suffix or () if token.id is not None and kind != "chat"),
         pair=tuple(item for item in pair if item is not None) or None,
         stop=tuple(sorted({token for token in stops(source, eos) if token is not None})),
         eos=eos,
-        template=in_source(reading),
+        template=in_source(reading) if finds_template else None,
         pooling=pooling,
         tokenizer=source.tokenizer,
         unknown=unknown,
     )
-    return View(applied)
+    return View(applied, template_loaders=template_loaders)

@@ -19,7 +19,8 @@ _GEMMA4_STOP = (1, 50, 106)
 
 
 def _in_a_folder(reading: Reading, kind: Kind) -> View:
-    view = read_source_files(reading, kind, lambda source, _: source.ends.usual)  # `generate` ignores the tokenizer.
+    # `generate` ignores the tokenizer's EOS.
+    view = read_source_files(reading, kind, lambda source, _: source.loaded_ends.usual)
     if reading.source and (ends := reading.source.source.ends).generation is None and not ends.has_config:
         unknown = {"stop": "it stops as the base model's files say, and the folder has no config.json"}
         return view._replace(applied=replace(view.applied, unknown={**view.applied.unknown, **unknown}))
@@ -27,9 +28,11 @@ def _in_a_folder(reading: Reading, kind: Kind) -> View:
 
 
 def _read(reading: Reading, kind: Kind) -> View:
-    if reading.predicted:
-        return _in_a_folder(reading, kind)
-    # `get_gguf_tokenizer` and `load_gguf_checkpoint`
+    return _in_a_folder(reading, kind) if reading.predicted else read_gguf(reading, kind)
+
+
+def read_gguf(reading: Reading, kind: Kind) -> View:
+    """`get_gguf_tokenizer` and `load_gguf_checkpoint`."""
     metadata, model = reading.metadata, reading.metadata.text(keys.TOKENIZER_MODEL)
     if model not in _TOKENIZERS:
         raise unknown_tokenizer(reading)

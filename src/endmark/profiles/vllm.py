@@ -7,8 +7,8 @@ from endmark.profiles.source_files import read_source_files
 
 PROFILE = Profile(
     name="vllm",
-    # `SamplingParams.update_from_generation_config`
-    read=partial(read_source_files, stops=lambda source, eos: (eos, *source.ends.usual)),
+    # `SamplingParams.update_from_generation_config`. It takes the processor's template unless a request has tools.
+    read=partial(read_source_files, stops=lambda source, eos: (eos, *source.loaded_ends.usual)),
     stop_cure="no edit to the GGUF helps; install endmark beside vLLM, whose plugin then applies the contract, or use "
     "`endmark export`, `endmark serve --upstream`, or stop_token_ids {ids} in each request",
     end_flags=lambda ends: ["--generation-config", str(ends.generation_folder())],

@@ -7,7 +7,7 @@ from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Engine
 from endmark.errors import SourceError
 from endmark.proof.outcome import Outcome
-from endmark.proof.tokens import Tokens, source_chat_ids
+from endmark.proof.tokens import Tokens, source_chat_ids, why_no_reference
 from endmark.read.template.chats import BASIC, OF_AGENTS, chats
 from endmark.resolve.case import Case
 from endmark.rules.catalogue import ON_TEMPLATES
@@ -31,7 +31,7 @@ async def compare_chats(case: Case, engine: Engine, reference: HfTokenizer | Non
     if not (case.source and case.source.templates):
         return []
     if reference is None:
-        return [Outcome("chats", "skip", "the source has no tokenizer.json")]
+        return [Outcome("chats", "skip", why_no_reference(case))]
     prefix, agreeing, parted = list(case.needed.prefix), 0, {}
     for name, body in _requests():
         try:

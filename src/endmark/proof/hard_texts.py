@@ -4,7 +4,7 @@ from endmark.backends.engine import Engine
 from endmark.contract.splitting import EVERYDAY_TEXTS, TEXTS
 from endmark.contract.tokenizer import PLAIN_TEXT, UNIGRAM
 from endmark.proof.outcome import Outcome
-from endmark.proof.tokens import Tokens
+from endmark.proof.tokens import Tokens, why_no_reference
 from endmark.resolve.case import Case
 from endmark.rules.catalogue import ON_IDS
 from endmark.rules.diagnose import Diagnosis
@@ -26,7 +26,7 @@ async def compare_ids(case: Case, engine: Engine, reference: HfTokenizer | None,
     if case.source is None:
         return []
     if reference is None:
-        return [Outcome("ids", "skip", "the source has no tokenizer.json")]
+        return [Outcome("ids", "skip", why_no_reference(case))]
     added = [text for token in case.source.tokens.added if (text := case.source.tokens.texts[token]).strip("▁ ")]
     hard = [*_HARD, *added[:_MOST_ADDED_TOKENS]]
     if case.source.tokenizer.kind == UNIGRAM:

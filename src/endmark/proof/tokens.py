@@ -81,6 +81,12 @@ def reference_tokenizer(case: Case) -> HfTokenizer | None:
     return source_tokenizer(matched._replace(vocabulary=own), parse_special=True)
 
 
+def why_no_reference(case: Case) -> str:
+    if case.distrusts_source_tokenizer:
+        return "the source's tokenizer may be damaged, or --set pre overrules it; see `endmark check`"
+    return "the source has no tokenizer.json"
+
+
 async def _text_ids(engine: Engine, text: str) -> list[int]:
     return (await engine.tokenize([text], parse_special=True, add_special=True))[0]
 

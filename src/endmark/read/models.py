@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from endmark.contract.vocabulary import Vocabulary
-from endmark.errors import EndmarkError, RepairInterrupted, SourceError, UsageError
+from endmark.errors import EndmarkError, NotAModel, RepairInterrupted, SourceError, UsageError
+from endmark.read.gguf.edits import set_templates
 from endmark.read.gguf.header import Header
 from endmark.read.gguf.metadata import Metadata
 from endmark.read.headers import HeaderReader
@@ -20,6 +21,7 @@ from endmark.read.reading import Packaging, PackagingEdit, Reading
 from endmark.read.source.conversion import predict_metadata
 from endmark.read.source.files import Files, Folder, has_source_files
 from endmark.read.source.matching import MatchedSource, vocabulary_mismatch
+from endmark.read.source.tasks import not_handled
 from endmark.read.template.lenient import with_prelude
 from endmark.read.template.render import render_go_probes, render_probes
 from endmark.read.tensors import Safetensors
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from endmark.read.source.reader import Source
 
 Name: TypeAlias = str | os.PathLike[str]
+_CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
 class Model(NamedTuple):
@@ -67,13 +70,22 @@ class Loader:
         self._own_revision = own_revision
         self._named = None if source is None else _read_source(find_source(os.fspath(source), own_revision))
 
+    def for_source_beside(self) -> "Loader":
+        """For a source model that was found among GGUFs. `--source` and `--from` are meant for those."""
+        return Loader([], None, self._overrides, None, self._wishes._replace(other=None))
+
     def load(self, found: Found) -> Model:
         if not isinstance(found, Location):
-            return Model(found.name, self._rendered(self._source_alone(found)))
+            reading = self._source_alone(found)
+            other = _with_processor_template(reading)
+            return Model(found.name, replace(self._rendered(reading), by_processor=other and self._rendered(other)))
         header, metadata = self._headers.read(found)
         can_grow = len(found.parts) == 1 and not metadata.big_endian
         reading = Reading(
-            metadata=metadata, overrides=parse_overrides(self._overrides, metadata), can_add_tensors=can_grow
+            metadata=metadata,
+            overrides=parse_overrides(self._overrides, metadata),
+            can_add_tensors=can_grow,
+            files_beside=frozenset(name for name in _CONFIGS if found.neighbours and found.neighbours.has(name)),
         )
         if self._named:
             if mismatch := self._mismatch(self._named, metadata):
@@ -112,6 +124,8 @@ class Loader:
         if isinstance(files, Folder) and has_beside(files.root, "journal"):
             raise RepairInterrupted(files.name)
         source = _read_source(files)
+        if source.other_task and not source.tokens.texts:
+            raise NotAModel(files.name, not_handled(source.other_task))
         metadata = predict_metadata(source)
         matched = MatchedSource(source, metadata.vocabulary, named=True)
         overrides = parse_overrides(self._overrides, metadata)
@@ -166,6 +180,18 @@ def _read_source(files: Files) -> "Source":
     from endmark.read.source.reader import read_source  # Most checks have no source, and this is a twentieth of one.
 
     return read_source(files)
+
+
+def _with_processor_template(reading: Reading) -> Reading | None:
+    assert reading.source is not None
+    source, templates = reading.source.source, reading.source.source.chat_templates
+    if not (templates.has_processor and templates.of_processor) or templates.of_processor == source.templates:
+        return None
+    return replace(
+        reading,
+        metadata=reading.metadata.edited(set_templates(reading.metadata, templates.of_processor)),
+        source=reading.source._replace(source=replace(source, templates=templates.of_processor)),
+    )
 
 
 def _packaging(ollama: OllamaModel) -> Packaging:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from endmark.errors import UsageError
 from endmark.read.gguf import keys
-from endmark.read.gguf.edits import set_flag, set_pooling, set_token
+from endmark.read.gguf.edits import set_flag, set_pooling, set_text, set_token
 from endmark.read.gguf.metadata import Edit, Metadata
 from endmark.text import excerpt
 
@@ -39,9 +39,11 @@ def _parse(name: str, value: str, metadata: Metadata) -> Edit:
         if mode not in keys.POOLING_NAMES:
             raise UsageError(f"--set {name} takes one of {', '.join(keys.POOLING_NAMES)}, not {excerpt(value)}")
         return set_pooling(metadata, mode)
+    if name in ("pre", keys.PRE_TOKENIZER):
+        return set_text(keys.PRE_TOKENIZER, value)
     key = _KEYS.get(_short(name))
     if key is None:
-        known = ", ".join([*_KEYS, "pooling"]).replace("seperator", "sep")
+        known = ", ".join([*_KEYS, "pooling", "pre"]).replace("seperator", "sep")
         raise UsageError(f"--set cannot change {excerpt(name)}; it takes {known}, or their full keys")
     if key not in keys.FLAGS:
         return set_token(metadata, key, _token(name, value, metadata))

@@ -62,6 +62,8 @@ class Reading:
     overrides: tuple[Edit, ...] = ()
     """The user's word, which outranks all else."""
     source: MatchedSource | None = None
+    files_beside: frozenset[str] = frozenset()
+    """Which of the three Hugging Face configs lie beside the GGUF."""
     ignored_source: str | None = None
     """Why the files beside the GGUF were not used."""
     renderings: Mapping[frozenset[tuple[str, str]], Rendering | None] = field(default_factory=dict)
@@ -77,6 +79,8 @@ class Reading:
     """For a source by itself, the rows of its embedding table."""
     predicted: bool = False
     """Whether there is no GGUF, and `metadata` is what conversion of the source would give."""
+    by_processor: "Reading | None" = None
+    """For a source whose processor has another chat template than its tokenizer: the model with that one."""
 
     @property
     def own_rendering(self) -> Rendering | None:

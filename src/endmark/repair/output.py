@@ -35,9 +35,10 @@ def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
     return paths
 
 
-def write_output(
-    model: Model, edits: Sequence[Edit], paths: list[Path], force: bool, progress: Progress | None
-) -> None:
+def header_writer(
+    model: Model, edits: Sequence[Edit], progress: Progress | None
+) -> Callable[[Stream, int, BinaryIO], None]:
+    """Given the model's first part and its size, it writes that part with the edits."""
     location, header = model.location, model.header
     assert location is not None and header is not None
     tensors = fetch_tensors(model, edits)
@@ -50,6 +51,16 @@ def write_output(
         else:
             output.writelines(encode_header(header, edits))
             copy_bytes(stream, header.data_start, size - header.data_start, output, progress)
+
+    return write_first
+
+
+def write_output(
+    model: Model, edits: Sequence[Edit], paths: list[Path], force: bool, progress: Progress | None
+) -> None:
+    location, header = model.location, model.header
+    assert location is not None and header is not None
+    write_first = header_writer(model, edits, progress)
 
     def write_later(stream: Stream, size: int, output: BinaryIO) -> None:
         copy_bytes(stream, 0, size, output, progress)

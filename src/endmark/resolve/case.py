@@ -10,12 +10,13 @@ from endmark.contract.terms import GENERATORS, Evidence, Needed
 from endmark.profiles import registry
 from endmark.profiles.profile import View
 from endmark.profiles.templates import in_gguf, in_source
+from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Edit
 from endmark.read.reading import Reading
 from endmark.resolve.facts import Facts
-from endmark.resolve.kind import resolve_dense_layers, resolve_kind, resolve_pooling, source_lacks_the_head
+from endmark.resolve.kind import other_task, resolve_dense_layers, resolve_kind, resolve_pooling, source_lacks_the_head
 from endmark.resolve.stops import Stops, before_answer, resolve_stops, why_no_end
-from endmark.resolve.tokenizer import resolve_tokenizer
+from endmark.resolve.tokenizer import resolve_tokenizer, source_departure
 from endmark.resolve.wrapping import resolve_end, resolve_pair, resolve_prompt
 
 
@@ -25,12 +26,25 @@ class Case:
         self.metadata, self.vocabulary = facts.metadata, facts.metadata.vocabulary
         self.source = facts.source.source if facts.source else None
         self.kind, self._kind_evidence = resolve_kind(facts)
+        self.other_task = other_task(facts)
         self.generates = self.kind in GENERATORS
         self.source_is_a_parent = self.kind == "reranker" and source_lacks_the_head(facts)
         self.prefix, self.suffix = resolve_end(facts, self.kind, "prefix"), resolve_end(facts, self.kind, "suffix")
         self.stops = resolve_stops(facts, self.kind == "chat", self.prefix.tokens) if self.generates else Stops()
         self.turns = self.stops.turns
+        self.source_departure = source_departure(facts)
         self.needed = self._needed()
+
+    @property
+    def distrusts_source_tokenizer(self) -> bool:
+        """Whether the ids of the source's own tokenizer are not those that the model needs."""
+        theirs, needed = self.source and self.source.tokenizer, self.needed.tokenizer
+        if not (theirs and needed):
+            return False
+        is_overruled = self.facts.is_overridden(keys.PRE_TOKENIZER) or (
+            self.source_departure is not None and needed.splitter != theirs.splitter
+        )
+        return theirs.contradiction is not None or is_overruled
 
     def edited(self, edits: Iterable[Edit]) -> "Case":
         return Case(self._facts_after(edits))
@@ -68,7 +82,10 @@ class Case:
             "pooling": (pooling, pooling_evidence),
             "prompt": (prompt, prompt_evidence),
             "dense_layers": resolve_dense_layers(facts),
-            "tokenizer": (resolve_tokenizer(facts, frozenset({*stop, *self.turns.delimiters})), []),
+            "tokenizer": (
+                resolve_tokenizer(facts, frozenset({*stop, *self.turns.delimiters}), self.source_departure),
+                [],
+            ),
             "looks_both_ways": (attention is not None, [attention] if attention else []),
         }
         return Needed(

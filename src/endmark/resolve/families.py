@@ -247,6 +247,7 @@ _OPENAI_NAMES = re.compile(
     r"(?:^|[/:])(?:text-embedding-(?:ada-|3-)|(?:text|code)-(?:search|similarity)-|gpt-[345])", re.IGNORECASE
 )
 _RETRIEVER_WORDS = re.compile(r"embed(?!ded)|rerank|\b(?:gte|e5|bge)\b|sentence.(?:transformers|similarity)")
+_RERANKER_WORDS = re.compile(r"rank|marco|mono.?bert")
 # A model that answers from retrieved text speaks of retrieval too.
 _GENERATOR_WORDS = re.compile(r"augment|generat|conversational|chat|\brag\b|question.answering")
 _CHAT_WORDS = re.compile(r"instruct|chat|assistant|\b(?:it|sft|dpo|rlhf|thinking)\b")
@@ -288,6 +289,10 @@ def is_named_like_a_retriever(metadata: Metadata) -> bool:
     names = [metadata.text(keys.NAME), metadata.text(keys.BASENAME), *metadata.texts(keys.TAGS)]
     words = " ".join(names).lower().replace("_", " ")
     return bool(_RETRIEVER_WORDS.search(words) or ("retriev" in words and not _GENERATOR_WORDS.search(words)))
+
+
+def is_named_like_a_reranker(metadata: Metadata) -> bool:
+    return bool(_RERANKER_WORDS.search(" ".join(map(metadata.text, (keys.NAME, keys.BASENAME))).lower()))
 
 
 def names_a_chat_model(name: str) -> bool:

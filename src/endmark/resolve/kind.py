@@ -3,8 +3,9 @@
 from endmark.contract.terms import GENERATORS, Evidence, Kind
 from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Metadata
+from endmark.read.source.tasks import CLASSIFIER
 from endmark.resolve.facts import Facts
-from endmark.resolve.families import DIFFUSION_ARCHITECTURES, ENCODER_ARCHITECTURES
+from endmark.resolve.families import DIFFUSION_ARCHITECTURES, ENCODER_ARCHITECTURES, is_named_like_a_reranker
 from endmark.text import counted, excerpt
 
 
@@ -23,6 +24,20 @@ def source_lacks_the_head(facts: Facts) -> bool:
     if not source or not source.declared or source.declared[0] != "embedding" or source.is_classifier:
         return False
     return "cls.output.weight" in metadata.tensors and metadata.pooling in (None, "rank")
+
+
+def other_task(facts: Facts) -> str | None:
+    """What the model is, if it is of no kind that endmark handles."""
+    metadata, task = facts.stated, facts.source.source.other_task if facts.source else None
+    if not facts.predicted:
+        # A GGUF of an encoder can only be run for its vectors, whatever its source was for, unless it has a head.
+        has_labels = len(metadata.texts(metadata.key("classifier.output_labels"))) > 1
+        task = CLASSIFIER if has_labels and metadata.architecture in ENCODER_ARCHITECTURES else None
+    if task != CLASSIFIER:
+        return task
+    # A few rerankers have two labels.
+    is_declared = facts.source and facts.source.named and not facts.source.source.other_task
+    return None if is_declared or metadata.pooling or is_named_like_a_reranker(metadata) else task
 
 
 def resolve_kind(facts: Facts) -> tuple[Kind, Evidence]:

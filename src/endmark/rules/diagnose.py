@@ -8,6 +8,7 @@ from endmark.contract.compare import compare
 from endmark.contract.terms import FIELDS
 from endmark.profiles.registry import PROFILES
 from endmark.read.gguf.metadata import Edit
+from endmark.read.source.tasks import not_handled
 from endmark.resolve.case import Case
 from endmark.rules import (
     attention,
@@ -20,6 +21,7 @@ from endmark.rules import (
     pooling,
     prefix,
     rerank,
+    source_flaws,
     sources,
     stops,
     suffix,
@@ -36,7 +38,7 @@ from endmark.text import listed
 # In the order in which repairs are made: a key must load before its meaning matters. A module has
 # `check(case, view, differences)` for each engine, `check_model(case)` for what holds in all, or both.
 MODULES = (
-    *(tokenizer_kind, tokenizer_keys, loading, tokenizer, tokenizer_split, templates, packaging),
+    *(source_flaws, tokenizer_kind, tokenizer_keys, loading, tokenizer, tokenizer_split, templates, packaging),
     *(early_stops, stops, markers, prefix, suffix, pooling, attention, rerank, infill, fidelity, sources),
 )
 
@@ -59,14 +61,14 @@ class Diagnosis(NamedTuple):
 def diagnose(case: Case, chosen: Sequence[str]) -> Diagnosis:
     groups: dict[object, tuple[Fault, list[str]]] = {}
     skipped: dict[Skipped, None] = {}
-    for engine, result in _results(case, chosen):
+    for engine, result in _results_for_each_template(case, chosen):
         if isinstance(result, Skipped):
             skipped.update({result: None} if engine in (None, *chosen) else {})
         elif engine in (None, *chosen) or not result.only_if_chosen:
             fault = _within_bounds(tokenizer_split.for_all_builds(result, case, chosen), case, engine)
             identity = (fault.rule, fault.topic, fault.summary, fault.severity, fault.cure, fault.shown_edits)
             groups.setdefault(identity, (fault, []))[1].extend(filter(None, [engine]))
-    findings = [_finding(fault, engines, chosen) for fault, engines in groups.values()]
+    findings = [_finding(fault, _chosen_first(engines, chosen), chosen) for fault, engines in groups.values()]
     fixable = [fault for (fault, _), found in zip(groups.values(), findings, strict=True) if found.fixable]
     rules = [fault.rule for fault in fixable]
     repairs = [fault.edits for fault in sorted(fixable, key=lambda each: (rules.index(each.rule), not each.goes_first))]
@@ -74,8 +76,29 @@ def diagnose(case: Case, chosen: Sequence[str]) -> Diagnosis:
     return Diagnosis(case, tuple(chosen), tuple(findings), tuple(skipped), tuple(repairs))
 
 
+def _results_for_each_template(case: Case, chosen: Sequence[str]) -> Iterator[tuple[str | None, Fault | Skipped]]:
+    """A source's processor may have a chat template of its own. Each engine is held to those that it uses."""
+    if case.facts.by_processor is None:
+        yield from _results(case, chosen)
+        return
+    loaders = {name: case.view(name).template_loaders for name in PROFILES}
+    for engine, result in _results(case, chosen):
+        if engine is None or "tokenizer" in loaders[engine]:
+            yield engine, result
+    for engine, result in _results(other := Case(case.facts.by_processor), chosen):
+        if engine and "processor" in loaders[engine]:
+            yield engine, templates.in_processor_file(other, result) if isinstance(result, Fault) else result
+
+
+def _chosen_first(engines: list[str], chosen: Sequence[str]) -> list[str]:
+    return sorted(dict.fromkeys(engines), key=lambda engine: engine not in chosen)
+
+
 def _results(case: Case, chosen: Sequence[str]) -> Iterator[tuple[str | None, Fault | Skipped]]:
     """Each result with its engine, or None where it holds for any."""
+    if case.other_task:
+        yield None, Skipped("all", not_handled(case.other_task))
+        return
     if not len(case.vocabulary):
         yield from ((None, fault) for fault in tokenizer_keys.check_model(case))
         return

@@ -6,16 +6,15 @@ from endmark.contract.compare import Differences
 from endmark.profiles.profile import View
 from endmark.read.gguf import keys
 from endmark.resolve.case import Case
-from endmark.rules.rule import SERVE_WITH_SOURCE, Fault, Rule, note, warning
+from endmark.rules.rule import SERVE, Fault, Rule, note, warning
 from endmark.text import excerpt, listed
 
 TOKENIZER_DIFFERS = Rule("""tokenizer-differs: llama.cpp tokenizes some scripts differently from the source.
     Its WordPiece normalizer is not BERT's for Korean, Hindi and decomposed accents. This is a note, given with a
     source, or a warning where an older build lowercases the text of a cased model. `verify` measures the effect, and
-    `serve --source` removes it.""")
+    `serve` removes it.""")
 TRUNCATION_DIFFERS = Rule("""truncation-differs: The source cuts long inputs, or its vectors, where the engine does not.
-    The model was measured at `max_seq_length` and `truncate_dim`. This is a note; `serve --source --truncate` cuts
-    there.""")
+    The model was measured at `max_seq_length` and `truncate_dim`. This is a note; `serve --source` truncates there.""")
 PROMPTS_DROPPED = Rule("""prompts-dropped: The source has named prompts, which a GGUF cannot hold.
     This is a note, or a warning where one of them is the default. `serve --source` applies them.""")
 
@@ -29,16 +28,16 @@ def check(case: Case, view: View, differences: Differences) -> Iterator[Fault]:
     if normalizer and not (normalizer.lowercase or source.encoding.lowercases or keeps_case):
         summary = "results for text with capitals or accents will differ from the source's"
         evidence = "the source's tokenizer keeps them, but the engine's WordPiece drops them"
-        cure = "use `endmark serve --source`, or a current llama.cpp"
+        cure = "use `endmark serve`, or a current llama.cpp"
         yield warning(TOKENIZER_DIFFERS, summary, evidence, cure)
     elif normalizer:
         summary = "results for Korean, Hindi and decomposed accents may differ from the source's"
         evidence = "the source has BERT's normalizer, which the engine follows only in part"
-        yield note(TOKENIZER_DIFFERS, summary, evidence, SERVE_WITH_SOURCE)
+        yield note(TOKENIZER_DIFFERS, summary, evidence, SERVE)
     context = metadata.integer(metadata.key("context_length"))
     if max_length and context and max_length < context:
         evidence = f"the source cuts inputs at {max_length} tokens, but the engine takes {context}"
-        cure = "cut inputs yourself, or use `endmark serve --source --truncate`"
+        cure = "truncate inputs yourself, or use `endmark serve --source`"
         yield note(TRUNCATION_DIFFERS, "results for long inputs will differ from the source's", evidence, cure)
     if source.dimensions and case.kind == "embedding":
         evidence = f"config_sentence_transformers.json: truncate_dim is {source.dimensions}"

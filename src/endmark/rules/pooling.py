@@ -12,7 +12,7 @@ from endmark.read.gguf.metadata import Edit, NewTensor
 from endmark.read.gguf.values import uint32
 from endmark.resolve.case import Case
 from endmark.resolve.families import is_named_like_a_retriever
-from endmark.rules.rule import EXPORT, NAME_THE_SOURCE, SERVE_WITH_SOURCE, Fault, Rule, warning
+from endmark.rules.rule import EXPORT, NAME_THE_SOURCE, SERVE_WITH_SOURCE, Fault, Rule, note, warning
 from endmark.text import excerpt
 
 POOLING_MISSING = Rule("""pooling-missing: An embedder or reranker names no pooling.
@@ -48,7 +48,12 @@ def check(case: Case, view: View, differences: Differences) -> Iterator[Fault]:
     if view.loaded and case.generates and is_named_like_a_retriever(case.metadata):
         evidence = f"its name or tags suggest an embedder or reranker, but {key} names no pooling"
         yield warning(POOLING_MISSING, "the model may be taken for the wrong kind", evidence, NAME_THE_SOURCE)
-    if view.loaded and not case.generates and case.needed.pooling is None:
+    if view.loaded and not case.generates and case.needed.pooling is None and case.facts.predicted:
+        summary, evidence = "the GGUF will name no pooling", "the source has no Pooling module in modules.json"
+        yield note(
+            POOLING_MISSING, summary, evidence, "choose mean, cls or last for the GGUF: `fix --set pooling=MODE`"
+        )
+    elif view.loaded and not case.generates and case.needed.pooling is None:
         evidence = f"{key} names no pooling for vectors, and nothing says which the model was trained with"
         cure = f"{NAME_THE_SOURCE}, or choose mean, cls or last: `endmark fix --set pooling=MODE`"
         yield warning(POOLING_MISSING, "requests for one vector per input will fail", evidence, cure)

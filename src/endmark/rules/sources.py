@@ -30,7 +30,7 @@ def check_model(case: Case) -> Iterator[Fault | Skipped]:
         )
         return
     if not matched.named and isinstance(files := matched.source.files, Folder) and matched.source.has_weights:
-        yield Skipped("folder", f"the source beside it was not checked; name {files.root / SOURCE_BESIDE_GGUFS}")
+        yield source_not_checked(str(files.root / SOURCE_BESIDE_GGUFS[0]))
     if case.kind == "chat" and not case.facts.source_rendering:
         yield Skipped(
             "source", "the chat template was not compared, as the source has none; --source with one that has does"
@@ -46,6 +46,10 @@ def check_model(case: Case) -> Iterator[Fault | Skipped]:
         yield fault(SOURCE_DISAGREES, "tools will differ, by the file that each reads", evidence, cure, evidence)
     if predicted:
         yield from _stated_once(case, matched)
+
+
+def source_not_checked(name: str) -> Skipped:
+    return Skipped("folder", f"the source beside it was not checked; name {name}")
 
 
 def _absent_tokens(matched: MatchedSource) -> Iterator[str]:

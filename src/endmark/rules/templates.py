@@ -7,8 +7,10 @@ from endmark.contract.compare import Difference, Differences, compare
 from endmark.contract.vocabulary import MARKER
 from endmark.profiles.profile import View
 from endmark.profiles.templates import in_gguf
+from endmark.read.gguf import keys
 from endmark.read.gguf.edits import changes, set_templates
 from endmark.read.gguf.metadata import Edit
+from endmark.read.source.chat_templates import TemplateInFile
 from endmark.read.template import chats
 from endmark.read.template.lenient import mishandled, with_prelude
 from endmark.read.template.probes import EOS, Rendering
@@ -18,12 +20,15 @@ from endmark.resolve.stops import OWN
 from endmark.resolve.turns import Turns
 from endmark.rules.findings import Skipped
 from endmark.rules.rule import NAME_THE_SOURCE, Fault, Rule, note, warning
+from endmark.rules.stops import STOP_MISSING
 from endmark.text import counted, excerpt, listed
 
 TEMPLATE_MISSING = Rule("""template-missing: A chat model has no chat template.
     llama-server then uses ChatML, whatever the vocabulary holds. Where the source has one this is an error, and the
     repair writes it. Where only the model's name says that it chats, it is a doubt. An Ollama model whose template is a
-    bare `{{ .Prompt }}` has this error too, and gets a Modelfile without that template.""")
+    bare `{{ .Prompt }}` has this error too, and gets a Modelfile without that template. So has a folder whose only
+    template is in `chat_template.json`, for the engines that load no processor. The repair gives the tokenizer
+    a copy.""")
 TEMPLATE_BROKEN = Rule("""template-broken: The chat template does not work.
     It does not parse, exceeds its limits, raises on every chat, or needs a part of Jinja that llama-server's own lacks,
     which stops that from starting. The repair writes the source's template if that is sound.""")
@@ -48,6 +53,9 @@ RULES = (TEMPLATE_MISSING, TEMPLATE_BROKEN, TEMPLATE_NO_PROMPT, MARKER_ABSENT, T
 def check(case: Case, view: View, differences: Differences) -> Iterator[Fault]:
     if not (case.generates and view.runs_own_template and (view.id_keys or case.facts.predicted)):
         return
+    if case.facts.predicted and case.facts.own_rendering and differences.of("template", "missing"):
+        yield _only_for_a_processor(case)
+        return
     flaws, partings = list(_flaws(case, view, differences)), differences.of("template", "wrong")
     edits = _from_the_source(case, view) if flaws else ()
     yield from (replace(flaw, edits=edits) if flaw.severity == "error" else flaw for flaw in flaws)
@@ -65,6 +73,32 @@ def check(case: Case, view: View, differences: Differences) -> Iterator[Fault]:
 def check_model(case: Case) -> Iterator[Skipped]:
     if case.kind == "chat" and (rendering := case.facts.rendering) and rendering.failure:
         yield Skipped("chat-template", f"the template's end of a turn is not known, as {rendering.failure}")
+
+
+def in_processor_file(case: Case, fault: Fault) -> Fault:
+    """A fault that was found with the processor's template, which is the one that its edits must then change."""
+    assert case.source is not None
+    file = case.source.chat_templates.processor_file
+    if fault.rule not in (*RULES, STOP_MISSING):
+        return fault
+    edits = tuple(
+        TemplateInFile(file, None, f"{file}: {edit.shown}", edit.value.data)
+        if edit.key == keys.CHAT_TEMPLATE and edit.value
+        else edit
+        for edit in fault.edits
+    )
+    return replace(fault, evidence=f"{fault.evidence} (with the processor's chat template, in {file})", edits=edits)
+
+
+def _only_for_a_processor(case: Case) -> Fault:
+    assert case.source is not None
+    templates, file = case.source.chat_templates, case.source.folder + "tokenizer_config.json"
+    evidence = f"the only chat template is in {templates.processor_file}, which AutoTokenizer does not read"
+    template = templates.of_processor.get("default")
+    edits = (TemplateInFile(file, None, f"{file}: a copy of that chat template", template),) if template else ()
+    fault = Fault(TEMPLATE_MISSING, "chats will not be laid out as the model was trained", evidence, edits)
+    # A model that has a processor is meant to be loaded with it.
+    return replace(fault, severity="warning") if templates.has_processor else fault
 
 
 def differs(partings: list[Difference], whose: tuple[str, str], cure: str) -> Fault:

@@ -26,9 +26,10 @@ from endmark.text import excerpt
 
 TOKENIZER_SPLIT = Rule("""tokenizer-split: Text is cut at other places than in training, so the model gets other tokens.
     `pre` is absent, `default`, or does not do what the source's tokenizer.json does. Names are judged by what they
-    do, and only where a token lies across a cut. The repair writes a name that fits and that the chosen builds
-    know. Without a source it does so for a well-known vocabulary, and for any other this is a doubt. It is a
-    warning where no name fits better and few texts are touched.""")
+    do, and only where a token lies across a cut. The repair writes a name that gives the source's ids and that the
+    chosen builds know, unless the source may be damaged (`source-tokenizer`). Without a source it does so for a
+    well-known vocabulary, and for any other this is a doubt. It is a warning
+    where no name fits better and few texts are touched.""")
 
 _SUMMARY = "words, numbers and punctuation reach the model as tokens that it was not trained on"
 _UPGRADE = "use a newer llama.cpp"
@@ -56,10 +57,14 @@ def check(case: Case, view: View, differences: Differences) -> Iterator[Fault]:
     example = found[0] if found else None
     source = needed if case.source and case.source.tokenizer.splitter else None
     value = metadata.values.get(keys.PRE_TOKENIZER)
-    if name not in pre_tokenizers(build) or (value and value.type is not ValueType.STRING):
+    if case.facts.is_overridden(keys.PRE_TOKENIZER):
+        yield from _against_the_user(case, build, example)
+    elif name not in pre_tokenizers(build) or (value and value.type is not ValueType.STRING):
         names = _better_names(case, source, build) if source else _intended_names(case, build)
         cause = f"{state_of(case, keys.PRE_TOKENIZER)}, which is no name that the engine knows"
         cure = _UPGRADE if name != DEFAULT else RESTORE
+        if case.source_departure and source:
+            names, cure = [], _choose_a_name(case, source)
         yield unloadable(keys.PRE_TOKENIZER, cause, _edits(case, names), cure)
     elif source and (example or (differences.of("tokenizer.kind") and source.kind == BYTE_LEVEL)):
         yield _against_source(case, source, build, example)
@@ -116,6 +121,8 @@ def _intended_names(case: Case, build: Build) -> list[str]:
 
 def _against_source(case: Case, source: Tokenizer, build: Build, example: Mismatch | None) -> Fault:
     evidence = _evidence(case, example)
+    if case.source_departure:
+        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=_choose_a_name(case, source))
     if names := _better_names(case, source, build):
         return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, _edits(case, names))
     if _better_names(case, source, NEWEST):
@@ -126,9 +133,31 @@ def _against_source(case: Case, source: Tokenizer, build: Build, example: Mismat
         if _misfit(case, source, NEWEST, pre_name(case.metadata)) < misfit
         else "llama.cpp has no name that fits better"
     )
+    nearest = next(iter(_nearest_names(case, source)), DEFAULT)
+    if _misfit(case, source, build, nearest).everyday_texts < misfit.everyday_texts:
+        cure = f"no name gives the source's ids for every text; this comes closest: `endmark fix --set pre={nearest}`"
+        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=cure)
     if misfit.everyday_texts >= _MANY_TEXTS:
         return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=cure)
     return warning(TOKENIZER_SPLIT, "a few texts reach the model as other tokens than in training", evidence, cure)
+
+
+def _against_the_user(case: Case, build: Build, example: Mismatch | None) -> Iterator[Fault]:
+    chosen = pre_name(case.facts.stated)
+    if pre_name(case.metadata) not in pre_tokenizers(build):
+        cause = f"{state_of(case, keys.PRE_TOKENIZER)}, which is no name that the engine knows"
+        yield unloadable(keys.PRE_TOKENIZER, cause, _edits(case, {chosen} & pre_tokenizers(build).keys()), _UPGRADE)
+    elif example and chosen != pre_name(case.metadata):
+        evidence = _evidence(case, example, f"--set pre={chosen}")
+        yield Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, (set_text(keys.PRE_TOKENIZER, chosen),))
+
+
+def _choose_a_name(case: Case, source: Tokenizer) -> str:
+    """Where the source and its well-known vocabulary disagree, and the GGUF follows neither."""
+    assert case.facts.known_vocabulary is not None
+    theirs = next((name for name in _nearest_names(case, source) if not any(_misfit(case, source, NEWEST, name))), None)
+    otherwise = f"if the model was trained as the source splits, use --set pre={theirs}; " if theirs else ""
+    return f"{otherwise}if the source is damaged: `endmark fix --set pre={case.facts.known_vocabulary.pre}`"
 
 
 def _misfit(case: Case, source: Tokenizer, build: Build, name: str) -> _Misfit:
@@ -154,14 +183,12 @@ def _nearest_names(case: Case, source: Tokenizer) -> list[str]:
 
 
 def _better_names(case: Case, source: Tokenizer, build: Build) -> list[str]:
-    """Of the nearest names, those that do better in `build` than the file's. The best comes first."""
+    """The names that give the source's ids, and do better in `build` than the file's. The best comes first."""
     current = _misfit(case, source, build, pre_name(case.metadata))
     usual = known.pre if (known := case.facts.known_vocabulary) else None
 
     def is_better(name: str) -> bool:
-        # The converter's own name for a model is sometimes not exact. Only a clear gain replaces it.
-        misfit, is_exact = _misfit(case, source, build, name), not any(_misfit(case, source, NEWEST, name))
-        return misfit < current if is_exact else misfit.everyday_texts < current.everyday_texts
+        return not any(_misfit(case, source, NEWEST, name)) and _misfit(case, source, build, name) < current
 
     def preference(name: str) -> tuple[object, ...]:
         row, everywhere = pre_tokenizers(build)[name], [pre_tokenizers(each).get(name) for each in BUILDS]

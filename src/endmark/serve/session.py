@@ -22,7 +22,7 @@ from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.inputs import Inputs
 from endmark.serve.retrieve.reranking import Reranker
 from endmark.serve.retrieve.setup import retriever_setup
-from endmark.serve.retrieve.weights.tokenizer import source_tokenizer
+from endmark.serve.retrieve.weights.tokenizer import trusted_source_tokenizer
 from endmark.serve.retrieve.weights.wordpiece import wordpiece_tokenizer
 from endmark.serve.served import Policy, Served
 from endmark.text import printable
@@ -68,7 +68,7 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
     cure = repaired(model, case, backend) if backend else Repaired(model, case)
     model, case = cure.model, cure.case
     path = local_path(model) if backend else None
-    tokenizer = None if case.generates else source_tokenizer(case.facts.source, policy.parse_special)
+    tokenizer = None if case.generates else trusted_source_tokenizer(case, policy.parse_special)
     setup = None if case.generates else retriever_setup(model, case, is_upstream=backend is None)
     launch = None
     if backend and path:

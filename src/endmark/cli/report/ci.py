@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from endmark.api.checking import Report
+from endmark.api.reports import Report
 from endmark.cli.output import RunnerCommand, harmless
 from endmark.rules.catalogue import RULES
 from endmark.rules.findings import Finding

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from endmark.api.checking import Report
+from endmark.api.reports import Report
 from endmark.contract.terms import contract_document
 
 if TYPE_CHECKING:

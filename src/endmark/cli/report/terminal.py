@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from endmark.api.checking import Report
+from endmark.api.reports import Report
 from endmark.cli.report.style import style
 from endmark.contract.terms import FIELDS, GENERATORS, Contract
 from endmark.rules.findings import SEVERITIES, Skipped
@@ -94,10 +94,10 @@ def check_lines(reports: Sequence[Report], fix_commands: Mapping[str, str]) -> I
             continue
         yield from [style(printable(report.model), "bold"), ""] if several else ()
         yield from _findings_lines(report)
-        yield from map(_skipped_line, own)
+        yield from map(skipped_line, own)
         yield from () if several else [f"{style(printable(report.model), 'bold')}: {tally(report)}"]
         if command := fix_commands.get(report.model):
-            yield f"To repair: {printable(command)}"
+            yield from _repair_advice(report, printable(command))
             yield from [""] if several else ()
     if several:
         rows = [
@@ -105,11 +105,22 @@ def check_lines(reports: Sequence[Report], fix_commands: Mapping[str, str]) -> I
             for report in reports
         ]
         yield from table([("model", "result", "rules"), *rows]) if rows else ()
-        yield from (f"{_skipped_line(skipped)} ({counted(counts[skipped], 'model')})" for skipped in shared)
+        yield from (f"{skipped_line(skipped)} ({counted(counts[skipped], 'model')})" for skipped in shared)
         yield f"{counted(len(reports), 'model')}, {sum(not report.ok for report in reports)} with errors"
 
 
-def _skipped_line(skipped: Skipped) -> str:
+def _repair_advice(report: Report, command: str) -> Iterator[str]:
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    left = listed(dict.fromkeys(finding.rule for finding in errors if not finding.fixable))
+    if errors and not any(finding.fixable for finding in errors):
+        yield f"No edit repairs {left}; see the help for each above."
+        return
+    if left:
+        yield f"No edit repairs {left}; see the help for each above. For the rest:"
+    yield f"To repair: {command}"
+
+
+def skipped_line(skipped: Skipped) -> str:
     return f"skipped[{skipped.check}] {printable(skipped.reason)}"
 
 
@@ -124,7 +135,7 @@ def repair_lines(repair: "Repair", undo_command: str | None, check_command: str)
         yield style(line, _DIFF_COLOURS[line[0]]) if line[:1] in _DIFF_COLOURS else line
     yield ""
     yield from _findings_lines(after)
-    yield from map(_skipped_line, after.skipped)
+    yield from map(skipped_line, after.skipped)
     if elsewhere:
         rules = listed(dict.fromkeys(each.rule for each in elsewhere))
         engines = listed(dict.fromkeys(engine for each in elsewhere for engine in each.engines))

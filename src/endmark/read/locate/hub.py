@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,10 +21,16 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None, failure: type[EndmarkError], cache: str | None = None) -> None:
         self._cache = cache
-        self.name = name
+        self.name = self.repo = name
         self.revision = revision
         self._failure = failure
         self._snapshot: Path | None = None
+
+    def named(self, name: str) -> "Repository":
+        """The same commit under another name for reports."""
+        renamed = copy(self)
+        renamed.name = name
+        return renamed
 
     def path(self, file: str) -> Path | None:
         from huggingface_hub import hf_hub_download
@@ -38,11 +45,14 @@ class Repository:
         with self._explained(), paced_downloads():
             path = Path(
                 hf_hub_download(
-                    self.name, file, revision=revision, cache_dir=self._cache, etag_timeout=pace.TIMEOUT_SECONDS
+                    self.repo, file, revision=revision, cache_dir=self._cache, etag_timeout=pace.TIMEOUT_SECONDS
                 )
             )
         self._snapshot = path.parents[file.count("/")]
         return path
+
+    def has(self, file: str) -> bool:
+        return file in self.files
 
     @property
     def files(self) -> frozenset[str]:
@@ -51,13 +61,13 @@ class Repository:
     def cached(self, file: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        path = try_to_load_from_cache(self.name, file, self._cache, revision=self._listing[0])
+        path = try_to_load_from_cache(self.repo, file, self._cache, revision=self._listing[0])
         return Path(path) if isinstance(path, str) else None
 
     def url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url
 
-        return hf_hub_url(self.name, file, revision=self._listing[0])
+        return hf_hub_url(self.repo, file, revision=self._listing[0])
 
     def children(self, folder: str) -> list[str]:
         return sorted(file for file in self.files if file.rpartition("/")[0] == folder)
@@ -79,7 +89,7 @@ class Repository:
         from huggingface_hub import model_info
 
         try:
-            ask = partial(model_info, self.name, revision=self.revision, timeout=pace.TIMEOUT_SECONDS)
+            ask = partial(model_info, self.repo, revision=self.revision, timeout=pace.TIMEOUT_SECONDS)
             return pace.in_time(ask, timeouts=3)  # A long listing needs them on a slow link.
         except OSError as error:
             if _status(error) is None or not _is_unreachable(error) or attempt == MAX_ATTEMPTS - 1:
@@ -90,7 +100,7 @@ class Repository:
     def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import constants
 
-        root = Path(self._cache or constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        root = Path(self._cache or constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
         revision = self.revision or "main"
         reference = root / "refs" / revision
         snapshot = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)

@@ -48,6 +48,9 @@ class SmallFiles:
     def path(self, file: str) -> Path | None:
         return None if file.endswith(_LARGE_FILES) else self.repository.path(file)
 
+    def has(self, file: str) -> bool:
+        return self.repository.has(file)
+
     def children(self, folder: str) -> list[str]:
         return self.repository.children(folder)
 

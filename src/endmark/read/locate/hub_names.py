@@ -7,7 +7,8 @@ from urllib.parse import parse_qs, unquote
 _SITES = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _REVISION = r"(?P<revision>refs/pr/\d+|[^:/\s]+)"
-_SHORT = re.compile(rf"{_REPO}(?:@{_REVISION})?(?::(?P<tag>[\w.-]+)|/(?P<path>.+\.(?i:gguf)))?", re.ASCII)
+_FILE = r".+\.(?i:gguf)|(?:adapter_)?config\.json"
+_SHORT = re.compile(rf"{_REPO}(?:@{_REVISION})?(?::(?P<tag>[\w.-]+)|/(?P<path>{_FILE}))?", re.ASCII)
 _URI = re.compile(rf"(?:models/)?{_REPO}(?:@{_REVISION})?(?::(?P<tag>[\w.-]+)|/(?P<path>.*))?", re.ASCII)
 _PAGE = re.compile(rf"{_REPO}/(?P<view>tree|blob|resolve|raw)/{_REVISION}(?:/(?P<path>.*))?", re.ASCII)
 # These stand where a model's owner would.
@@ -30,7 +31,7 @@ class HubName(NamedTuple):
 
 
 def parse_short_name(name: str) -> HubName | None:
-    """`org/repo`, with `@REV`, and `:TAG` or `/FILE.gguf`."""
+    """`org/repo`, with `@REV`, and `:TAG`, `/FILE.gguf` or `/config.json`."""
     match = _SHORT.fullmatch(name)
     if not match or match["repo"].endswith(".gguf"):
         return None

@@ -16,6 +16,7 @@ from endmark.read.locate.hub_models import hub_locations
 from endmark.read.locate.hub_names import HubName, parse_address, parse_short_name
 from endmark.read.locate.location import Location, part_names
 from endmark.read.locate.ranges import UrlPart
+from endmark.read.locate.source_folders import is_weights_file, naming_file, nested_models
 from endmark.read.locate.tags import is_projector
 from endmark.read.source.files import SOURCE_BESIDE_GGUFS, Files, Folder, has_source_files
 from endmark.text import listed
@@ -39,7 +40,7 @@ def find_installed() -> Iterator[Found | Failure]:
     seen = set()
     for found in (found for folder in cache_folders() for found in walk(folder)):
         # The hub's cache links one blob into every snapshot that has it.
-        real = os.path.realpath(found.name if isinstance(found, Location) else found[0])
+        real = os.path.realpath(name_of(found))
         if real not in seen:
             seen.add(real)
             yield found
@@ -48,8 +49,24 @@ def find_installed() -> Iterator[Found | Failure]:
 
 
 def find_one(name: str, revision: str | None) -> Found:
-    """The one model that `name` stands for. Of a repository's many, that is the one that llama.cpp takes."""
+    """The one model that `name` stands for. That is a GGUF if there is one: of a repository's many, llama.cpp's."""
+    return only_one(name, find_with_source(name, revision)[1])
+
+
+def find_with_source(name: str, revision: str | None) -> tuple[Files | None, list[Found | Failure]]:
+    """The source model that shares a folder or a repository with GGUFs, if there is one, and the other models."""
     found = list(_find(name, revision, one=True))
+    source = source_among(found)
+    return source, [each for each in found if each is not source]
+
+
+def source_among(found: list[Found | Failure]) -> Files | None:
+    """Of all that one name stands for: the source model, if there are GGUFs too."""
+    sources = (each for each in found if not isinstance(each, Location | tuple))
+    return next(sources, None) if any(isinstance(each, Location) for each in found) else None
+
+
+def only_one(name: str, found: list[Found | Failure]) -> Found:
     models = {item.name: item for item in found if not isinstance(item, tuple)}
     names = [model for model in models if not is_projector(Path(model).name)] or list(models)
     if len(names) > 1:
@@ -57,6 +74,10 @@ def find_one(name: str, revision: str | None) -> Found:
     if not names:
         raise next(item[1] for item in found if isinstance(item, tuple))
     return models[names[0]]
+
+
+def name_of(found: Found | Failure) -> str:
+    return found[0] if isinstance(found, tuple) else found.name
 
 
 def find_source(name: str, revision: str | None) -> Files:
@@ -92,14 +113,26 @@ def _find(name: str, revision: str | None, one: bool) -> Iterator[Found | Failur
         yield _at_url(name)
     elif (path := _existing(name, ModelError)) is None:
         yield from _on_hub(_hub_name(name, ModelError), revision, one)
-    elif path.name == SOURCE_BESIDE_GGUFS and path.is_file():
+    elif path.name in SOURCE_BESIDE_GGUFS and path.is_file():
         yield Folder(path.parent, path.name)
     elif not path.is_dir():
         yield file_location(path)
-    elif found := list(walk(path)):
+    else:
+        yield from _in_folder(name, path)
+
+
+def _in_folder(name: str, path: Path) -> Iterator[Found | Failure]:
+    found = list(walk(path))
+    if any(isinstance(each, Location) for each in found):
+        # The source comes first, as its repair changes the evidence for the GGUFs beside it.
+        yield from [Folder(path, file)] if (file := naming_file(Folder(path))) else []
         yield from found
     elif has_source_files(Folder(path)):
-        yield Folder(path)
+        yield from [Folder(path), *found]
+    elif found:
+        yield from found
+    elif nested := nested_models(path):
+        raise ModelError(f"{name}: the folder is no model, but holds some, so name one: {listed(nested)}")
     else:
         raise ModelError(f"{name}: the folder holds no GGUF files, and is not a source model")
 
@@ -137,7 +170,14 @@ def _on_hub(hub: HubName, revision: str | None, one: bool) -> list[Found]:
     repository = Repository(hub.repo, hub.revision or revision, ModelError)
     # The name must lead back here, also in a command that repeats --revision.
     prefix = hub.repo if hub.revision == "main" and revision is None else hub.prefix
-    return [*hub_locations(repository, prefix, hub.file, hub.tag, hub.folder, one)] or [repository]
+    if hub.file in SOURCE_BESIDE_GGUFS and repository.has(hub.file):
+        return [repository.named(f"{prefix}/{hub.file}")]
+    ggufs = hub_locations(repository, prefix, hub.file, hub.tag, hub.folder, one)
+    is_whole = not (hub.file or hub.tag or hub.folder)
+    # Many a repository of GGUFs has copies of the source's small files, and no weights for them.
+    if ggufs and is_whole and any(map(is_weights_file, repository.children(""))) and (file := naming_file(repository)):
+        return [repository.named(f"{prefix}/{file}"), *ggufs]
+    return [*ggufs] or [repository]
 
 
 def _at_url(url: str) -> Location:

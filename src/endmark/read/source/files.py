@@ -1,6 +1,7 @@
 """Where a source's files come from, and JSON that names its file and field when it is wrong."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol, TypeVar
@@ -8,8 +9,9 @@ from typing import Any, Protocol, TypeVar
 from endmark.errors import SourceError, reason
 from endmark.text import excerpt
 
+# Naming one of these files means the source model alone, in a folder that also holds GGUFs.
+SOURCE_BESIDE_GGUFS = ("config.json", "adapter_config.json")
 # The largest tokenizers in use have 35 MB, and 2 million values.
-SOURCE_BESIDE_GGUFS = "config.json"
 MAX_FILE_BYTES = 128 << 20
 MAX_VALUES = 8_000_000
 
@@ -28,6 +30,9 @@ class Files(Protocol):
     def path(self, file: str) -> Path | None:
         """A local copy of `file`, or None if there is no such file."""
 
+    def has(self, file: str) -> bool:
+        """Without fetching it."""
+
     def children(self, folder: str) -> list[str]: ...
 
 
@@ -35,7 +40,7 @@ class Files(Protocol):
 class Folder:
     root: Path
     named_by: str = ""
-    """A file of it, by which the user told it from the GGUFs that it also holds."""
+    """A file of it, which tells it from the GGUFs that it also holds."""
 
     @property
     def name(self) -> str:
@@ -44,6 +49,9 @@ class Folder:
     def path(self, file: str) -> Path | None:
         path = self.root / file
         return path if path.is_file() else None
+
+    def has(self, file: str) -> bool:
+        return os.path.isfile(self.root / file)  # noqa: PTH113 - Path.is_file raises where access is denied.
 
     def children(self, folder: str) -> list[str]:
         return sorted(f"{folder}/{path.name}" for path in (self.root / folder).glob("*"))
@@ -101,6 +109,16 @@ class Node:
 
 def has_source_files(files: Files) -> bool:
     return any(files.path(f"{stem}.json") for stem in _SIGNS)
+
+
+def read_bytes(files: Files, file: str, size: int = -1) -> bytes | None:
+    try:
+        if (path := files.path(file)) is None:
+            return None
+        with path.open("rb") as stream:
+            return stream.read(size)
+    except OSError as error:
+        raise SourceError(f"{files.name}: cannot read {excerpt(file)}: {reason(error)}") from error
 
 
 def read_text(files: Files, file: str) -> str | None:

@@ -22,6 +22,9 @@ class _Overlay:
     def path(self, file: str) -> Path | None:
         return self.changed[file] if file in self.changed else self.base.path(file)
 
+    def has(self, file: str) -> bool:
+        return self.changed[file] is not None if file in self.changed else self.base.has(file)
+
     def children(self, folder: str) -> list[str]:
         names = {*self.base.children(folder), *(file for file in self.changed if file.rpartition("/")[0] == folder)}
         return sorted(name for name in names if self.changed.get(name, name))

@@ -7,9 +7,11 @@ from pathlib import PurePosixPath
 from endmark.contract.terms import Evidence, Kind
 from endmark.contract.tokenizer import Tokenizer
 from endmark.errors import SourceError
+from endmark.read.source.chat_templates import ChatTemplates, read_chat_templates
 from endmark.read.source.encoding import Encoding, read_encoding
 from endmark.read.source.ends import EndIds, read_end_ids
-from endmark.read.source.files import Files, Folder, Node, has_source_files, read_json, read_text
+from endmark.read.source.files import SOURCE_BESIDE_GGUFS, Files, Folder, Node, has_source_files, read_json
+from endmark.read.source.flaws import BOM, Flaw, find_flaws
 from endmark.read.source.modules import (
     Module,
     Pooling,
@@ -20,6 +22,7 @@ from endmark.read.source.modules import (
     read_pooling,
     read_prompts,
 )
+from endmark.read.source.tasks import other_task
 from endmark.read.source.tokenizer import read_tokenizer
 from endmark.read.source.tokens import SourceTokens, read_tokens
 from endmark.read.source.wrapping import Wrapping, read_wrapping
@@ -49,6 +52,9 @@ class Source:
     """Known only for a folder on this machine."""
     ends: EndIds
     templates: Mapping[str, str]
+    """The tokenizer's, or else the processor's."""
+    chat_templates: ChatTemplates
+    flaws: tuple[Flaw, ...]
     modules: tuple[Module, ...]
     pooling: Pooling | None
     prompts: Prompts
@@ -58,6 +64,8 @@ class Source:
     score_activation: str
     declared: tuple[Kind, Evidence] | None
     """The kind that the files state. A language model states none, as embedders are saved the same way."""
+    other_task: str | None
+    """What the model is, in words, if it is no text generator, embedder or reranker."""
     model_type: str
     architectures: tuple[str, ...]
     model_names: tuple[str, ...]
@@ -66,6 +74,12 @@ class Source:
     @property
     def name(self) -> str:
         return self.files.name
+
+    @property
+    def loaded_ends(self) -> EndIds:
+        """As the engines have them, which pass over a generation config that they cannot parse."""
+        is_ignored = any(flaw[:2] == (self.folder + "generation_config.json", BOM) for flaw in self.flaws)
+        return self.ends._replace(generation=None) if is_ignored else self.ends
 
     @property
     def is_classifier(self) -> bool:
@@ -106,6 +120,11 @@ def read_source(files: Files) -> Source:
     behaviour, tokenizer_gap = read_tokenizer(files, folder, tokenizer, tokenizer_config, tokens, encoding)
     declared = _declared_kind(modules, architectures, library_config)
     has_one_score = len(config["id2label"].get(dict, {})) == 1 or (declared and declared[0] == "reranker")
+    templates = read_chat_templates(files, folder, tokenizer_config, config)
+    # A diffusion model chats under the class name of a masked language model.
+    is_for_us = modules or library_config or templates.of_tokenizer
+    configs = config, generation, tokenizer_config, module_config
+    loaded = [*(each.file for each in configs), *_files_of_loaders(folder, tokenizer, tokenizer_config, modules)]
     return Source(
         files=files,
         folder=folder,
@@ -119,7 +138,9 @@ def read_source(files: Files) -> Source:
         has_own_tokenizer_code=bool(tokenizer_config["auto_map"].value),
         has_weights=isinstance(files, Folder) and any(files.root.glob("*.safetensors")),
         ends=read_end_ids(files, config, generation),
-        templates=_templates(files, folder, tokenizer_config),
+        templates=templates.of_tokenizer or templates.of_processor,
+        chat_templates=templates,
+        flaws=find_flaws(files, [*loaded, *templates.files], configs),
         modules=modules,
         pooling=read_pooling(files, modules),
         prompts=read_prompts(library_config),
@@ -127,6 +148,7 @@ def read_source(files: Files) -> Source:
         dimensions=max(0, library_config["truncate_dim"].get(int, 0)) or None,
         score_activation=class_name(activation.get(str, "Sigmoid" if has_one_score else "Identity")),
         declared=declared,
+        other_task=None if is_for_us else other_task(files, config, architectures),
         model_type=model_type,
         architectures=architectures,
         model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
@@ -146,24 +168,19 @@ def _looks_both_ways(config: Node, architectures: tuple[str, ...]) -> Evidence |
 def _model_name(location: str) -> str:
     """The last part of a hub name or path, or of the repository that a hub cache folder holds."""
     parts = PurePosixPath(location.replace("\\", "/")).parts
+    parts = parts[:-1] if parts and parts[-1] in SOURCE_BESIDE_GGUFS else parts
     return parts[-3] if parts[-2:-1] == ("snapshots",) and len(parts) > 2 else "".join(parts[-1:])
 
 
-def _templates(files: Files, folder: str, tokenizer_config: Node) -> dict[str, str]:
-    named = {PurePosixPath(file).stem: file for file in files.children(folder + "additional_chat_templates")}
-    saved = {"default": folder + "chat_template.jinja"} | {
-        name: file for name, file in named.items() if file.endswith(".jinja")
-    }
-    if templates := {name: text for name, file in saved.items() if (text := read_text(files, file))}:
-        return templates
-    inline = tokenizer_config["chat_template"] or read_json(files, folder + "chat_template.json")["chat_template"]
-    if isinstance(inline.value, list):
-        templates = {entry["name"].require(str): entry["template"].require(str) for entry in inline.items()}
-    elif isinstance(inline.value, dict):
-        templates = {name: inline[name].require(str) for name in inline.value}
-    else:
-        templates = {"default": inline.get(str, "")}
-    return {name: text for name, text in templates.items() if text}
+def _files_of_loaders(folder: str, tokenizer: Node, tokenizer_config: Node, modules: tuple[Module, ...]) -> list[str]:
+    """Apart from the configs and the chat templates. A loader passes over the older files where it has the newer."""
+    names = ["tokenizer.json"] if tokenizer else ["vocab.json", "merges.txt", "vocab.txt"]
+    names += [] if "added_tokens_decoder" in tokenizer_config else ["special_tokens_map.json", "added_tokens.json"]
+    return [
+        *(folder + name for name in names),
+        *("adapter_config.json", "modules.json", "config_sentence_transformers.json"),
+        *(module.folder + "config.json" for module in modules),
+    ]
 
 
 def _is_classifier(architectures: tuple[str, ...]) -> bool:

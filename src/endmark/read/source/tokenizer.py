@@ -4,9 +4,10 @@ import binascii
 import unicodedata
 from array import array
 from base64 import b64decode
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress, count
+from itertools import compress, count, permutations
 from operator import itemgetter, methodcaller
 
 from endmark.contract.splitting import TEXTS, Splitter, readable
@@ -27,6 +28,8 @@ _TEXTS = (*TEXTS, *_NORMALIZED, _TWO_WORDS, _CAPITAL, _ACCENT)
 # Added tokens that the converter makes CONTROL though they are not marked special.
 _SPECIAL_NAMES = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
 _SPECIAL_SHAPES = (("<|", "|>"), ("<｜", "｜>"), ("<unused", ">"))
+_SPACE_SPELLINGS = {"▁": "a SentencePiece", "Ġ": "a byte-level"}
+_FAR_MORE = 3
 _to_bytes = methodcaller("encode", "utf-8", "replace")
 
 
@@ -53,6 +56,8 @@ def read_tokenizer(
     except CannotRun as error:
         return _as_bert(known, tokens, encoding) or known, f"tokenizer.json {error}"
     model, spelling = document["model"], "".join(seen[_TWO_WORDS].result)
+    if contradiction := _contradiction(spelling, tokens):
+        return replace(known, contradiction=contradiction), "tokenizer.json contradicts itself"
     if tokens.model_type == "WordPiece":
         return _wordpiece(known, model, config, tokens, encoding, seen), None
     if tokens.model_type == "Unigram" and "▁" in spelling:
@@ -65,6 +70,19 @@ def read_tokenizer(
     if is_plain_bpe and "Ġ" in spelling:
         return _byte_level(known, model, cutters, seen)
     return known, "tokenizer.json is of a kind that llama.cpp has only for single models"
+
+
+def _contradiction(spelling: str, tokens: SourceTokens) -> str | None:
+    """Whether the steps spell a space in one way, and the vocabulary in the other. `spelling` is of two words."""
+    for written, held in permutations(_SPACE_SPELLINGS):
+        if written in spelling and held not in spelling and held in tokens.ids:
+            starts = Counter(text[:1] for text in tokens.texts.values())
+            if starts[held] > _FAR_MORE * starts[written]:
+                return (
+                    f"tokenizer.json has {_SPACE_SPELLINGS[written]} pre-tokenizer, which writes a space as "
+                    f'"{written}", over {_SPACE_SPELLINGS[held]} vocabulary, whose tokens have "{held}" for it'
+                )
+    return None
 
 
 def _without_document(

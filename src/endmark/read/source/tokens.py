@@ -70,7 +70,7 @@ def _from_tokenizer(model: Node) -> tuple[dict[int, str], str]:
 
 def _from_plain_files(files: Files, folder: str) -> tuple[dict[int, str], str]:
     if lines := read_text(files, folder + "vocab.txt"):
-        return dict(enumerate(lines.removesuffix("\n").split("\n"))), "WordPiece"
+        return dict(enumerate(lines.rstrip("\n").split("\n"))), "WordPiece"
     table = _id_table(read_json(files, folder + "vocab.json"))
     return {token: text for text, token in table.items()}, "BPE" if table else ""
 

@@ -1,25 +1,24 @@
 """Turns a plan's edits into new contents for a source's files."""
 
-import difflib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from endmark.errors import SourceError, UsageError, reason
+from endmark.errors import UsageError
 from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Edit
+from endmark.read.source.chat_templates import PROCESSOR_FILES, TemplateInFile
 from endmark.read.source.ends import EndsEdit
-from endmark.read.source.files import Files, Node, read_json
+from endmark.read.source.files import Node, read_bytes, read_json
+from endmark.read.source.flaws import CleanedFile
 from endmark.read.source.modules import pooling_settings
 from endmark.read.source.reader import Source
 from endmark.repair.folder.json_text import with_value
-from endmark.repair.folder.settings import GENERATION_KEYS, SAVED_DEFAULTS, post_processor, with_pinned_token
+from endmark.repair.folder.settings import generation_settings, post_processor, with_pinned_token
 from endmark.resolve.case import Case
-from endmark.text import excerpt
 
 _ROLES = {keys.BOS: "bos", keys.EOS: "eos", keys.PAD: "pad", keys.UNK: "unk", keys.SEP: "sep", keys.MASK: "mask"}
 _GENERATION, _SETTINGS = "generation_config.json", "tokenizer_config.json"
-_LONGEST_LINE = 400
 
 
 def new_contents(case: Case, edits: Iterable[Edit]) -> dict[str, bytes | None]:
@@ -48,6 +47,10 @@ class Draft:
         value = edit.value.data if edit.value else None
         if isinstance(edit, EndsEdit):
             self.change_ends(edit.added, edit.dropped)
+        elif isinstance(edit, CleanedFile):
+            self._texts[edit.key] = edit.content.decode()
+        elif isinstance(edit, TemplateInFile):
+            self._set(edit.key, ["chat_template"], edit.template)
         elif edit.key in _ROLES and value is not None:
             self._name_token(_ROLES[edit.key], value)
         elif edit.key in keys.STOP_SLOTS and value is not None:
@@ -69,9 +72,7 @@ class Draft:
         config = self._document(config_name)
         if not self._document(name):
             # Without this file, the sampling defaults and the ids come from config.json.
-            stated = {key: (config[key] or config["text_config"][key]).value for key in GENERATION_KEYS}
-            carried = {key: value for key, value in stated.items() if value not in (None, SAVED_DEFAULTS.get(key))}
-            self._texts[name] = json.dumps(carried, indent=2) + "\n"
+            self._texts[name] = json.dumps(generation_settings(config), indent=2) + "\n"
         # Where the file names no end, some engines fall back on config.json's, which must not be lost.
         stated_ends = self._document(name)["eos_token_id"] or config["eos_token_id"]
         self._set(name, ["eos_token_id"], listed(stated_ends, added))
@@ -82,18 +83,16 @@ class Draft:
                 )
 
     def set_templates(self, templates: Mapping[str, str]) -> None:
-        """In each place where a loader may look for them."""
+        """In each place where a loader may look for them. A processor keeps one of its own, unless the user chose."""
         old, folder = self._templates, self._source.folder
         if templates == old:
             return
         self._templates = dict(templates)
         places = {name: f"{folder}additional_chat_templates/{name}.jinja" for name in {*old, *templates}}
         places["default"] = f"{folder}chat_template.jinja"
-        inline = [
-            folder + name
-            for name in (_SETTINGS, "chat_template.json")
-            if self._document(folder + name)["chat_template"]
-        ]
+        keeps_its_own = self._case.facts.by_processor and not self._case.facts.has_chosen_template
+        holders = [folder + name for name in (_SETTINGS, *(() if keeps_its_own else PROCESSOR_FILES))]
+        inline = [file for file in holders if self._document(file)["chat_template"]]
         if not inline or any(self._text(file) for file in places.values()):
             for name, file in places.items():
                 self._write_template(file, templates.get(name))
@@ -102,11 +101,8 @@ class Draft:
             self._set(file, ["chat_template"], templates["default"] if set(templates) == {"default"} else entries)
 
     def _write_template(self, file: str, template: str | None) -> None:
-        old = self._text(file) or ""
-        if template is not None:
-            template = template.replace("\n", "\r\n") if "\r\n" in old else template
-            template = f"\ufeff{template}" if old.startswith("\ufeff") else template
-        self._texts[file] = template
+        has_crlf = "\r\n" in (self._text(file) or "")
+        self._texts[file] = template.replace("\n", "\r\n") if template and has_crlf else template
 
     def _name_token(self, role: str, token: int) -> None:
         source, key = self._source, f"{role}_token"
@@ -116,6 +112,10 @@ class Draft:
         if not self._case.facts.has_chosen_template:
             pinned = {name: with_pinned_token(each, key, old, text) for name, each in self._templates.items()}
             self.set_templates(pinned)
+            if self._case.facts.by_processor and (own := source.chat_templates.of_processor.get("default")):
+                self._set(
+                    source.chat_templates.processor_file, ["chat_template"], with_pinned_token(own, key, old, text)
+                )
         for name in source.folder + _SETTINGS, source.folder + "special_tokens_map.json":
             node = self._document(name)[key]
             if node or name.endswith(_SETTINGS):
@@ -148,31 +148,14 @@ class Draft:
     def _text(self, name: str) -> str | None:
         if name not in self._texts:
             held = read_bytes(self._source.files, name)
-            return None if held is None else held.decode()
+            return None if held is None else held.decode("utf-8-sig")  # The engines do not read past a BOM.
         return self._texts[name]
 
     def _document(self, name: str) -> Node:
         if name not in self._texts:
             return read_json(self._source.files, name)
-        return Node(json.loads((self._texts[name] or "null").removeprefix("\ufeff")), name)
+        return Node(json.loads(self._texts[name] or "null"), name)
 
     def _set(self, name: str, path: list[str], value: Any) -> None:
         text = self._text(name)
         self._texts[name] = with_value(text if text and "{" in text else "{}\n", path, value)
-
-
-def read_bytes(files: Files, name: str) -> bytes | None:
-    try:
-        return path.read_bytes() if (path := files.path(name)) else None
-    except OSError as error:
-        raise SourceError(f"{files.name}: cannot read {excerpt(name)}: {reason(error)}") from error
-
-
-def unified_diff(files: Files, contents: Mapping[str, bytes | None]) -> Iterator[str]:
-    """Lines that are safe to print."""
-    for name, new in sorted(contents.items()):
-        sides = (read_bytes(files, name), new)
-        labels = ["/dev/null" if data is None else f"{side}/{name}" for side, data in zip("ab", sides, strict=True)]
-        old_lines, new_lines = ((data or b"").decode("utf-8-sig").splitlines() for data in sides)
-        for line in difflib.unified_diff(old_lines, new_lines, labels[0], labels[1], n=2, lineterm=""):
-            yield excerpt(line, _LONGEST_LINE)

@@ -1,11 +1,11 @@
-"""Changes one value in the text of a JSON file. Every other byte stays: order, indentation, line ends and BOM."""
+"""Changes one value in the text of a JSON file. Every other byte stays: order, indentation and line ends."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-_GAP = re.compile(r"[\s\ufeff,:]*")
+_GAP = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
 
 

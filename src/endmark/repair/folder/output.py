@@ -2,23 +2,23 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import stat
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from endmark.errors import UsageError, WriteError, reason
-from endmark.read.locate.hub import Repository
-from endmark.read.locate.location import real
+from endmark.read.locate.location import Stream, has_beside, real
 from endmark.read.source.files import Files, Folder
 from endmark.repair.copy import Progress, copy_bytes, require_space
+from endmark.repair.folder.listing import Listing, is_read_by_loaders, list_copy
 from endmark.repair.guards import is_in_hub_cache
+from endmark.text import listed
 
-_NOT_THE_MODELS = (".git", ".cache")
-_READ_BY_LOADERS = (
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
-    *("generation_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json"),
-)
-# A repository often holds its weights in several forms, and these are fetched only where there is no other.
-_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite")
+Writer = Callable[[Stream, int, BinaryIO], None]
+"""Given a GGUF and its size, it writes the repaired one."""
 
 
 def refuse_target(files: Files, target: Path, force: bool) -> None:
@@ -30,50 +30,109 @@ def refuse_target(files: Files, target: Path, force: bool) -> None:
         raise WriteError(f"{target}: not a folder; for a source model, -o takes the new folder's name")
     if target.is_dir() and any(target.iterdir()) and not force:
         raise WriteError(f"{target}: the folder is not empty; --force overwrites files in it")
+    if target.is_dir() and has_beside(target, "journal"):
+        raise WriteError(f"{target}: a repair of it was interrupted; run `endmark undo` on it first")
 
 
-def write_folder(files: Files, contents: Mapping[str, bytes | None], target: Path, progress: Progress | None) -> None:
-    """Weights are copied, never linked: whoever trains on in the copy must not change the original."""
+def write_folder(
+    files: Files,
+    contents: Mapping[str, bytes | None],
+    writers: Mapping[Path, Writer],
+    target: Path,
+    progress: Progress | None,
+) -> list[str]:
+    """Gives the names that were left out. Weights are never linked: training on the copy must not change them."""
     target = real(target)
     partial = target.with_name(f".endmark-{os.urandom(4).hex()}.partial")
+    listing = list_copy(files, target)
+    kept = [name for name in listing.files if name not in contents]
+    new = {name: content for name, content in contents.items() if content is not None}
+    for name in new:
+        parents = map(str, reversed(PurePosixPath(name).parents))
+        listing.folders |= {each: None for each in parents if each not in listing.folders and each not in listing.links}
     try:
-        kept = {name: path for name in _names(files) if name not in contents and (path := files.path(name))}
-        require_space(target, sum(path.stat().st_size for path in kept.values()))
-        written = [*kept, *(name for name, content in contents.items() if content is not None)]
-        if stale := [name for name in _READ_BY_LOADERS if name not in written and os.path.lexists(target / name)]:
-            raise WriteError(f"{target / stale[0]} is no part of this model, but loaders would read it; remove it")
-        for name in written:
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            with (partial / name).open("xb") as output:
-                if name not in kept:
-                    output.write(contents[name] or b"")
-                    continue
-                with kept[name].open("rb", buffering=0) as original:
-                    copy_bytes(original, 0, kept[name].stat().st_size, output, progress)
-        if not target.exists():
+        _refuse_leftovers(listing, [*kept, *new], target)
+        originals = {name: path for name in kept if (path := files.path(name))}
+        require_space(target, sum(path.stat().st_size for path in originals.values()))
+        for name, origin in listing.folders.items():
+            (partial / name).mkdir(0o700 if origin else 0o777)
+            _take_permissions(partial / name, origin, at_least=0o700)
+        for name, origin in originals.items():
+            like = origin if isinstance(files, Folder) else None
+            with origin.open("rb", buffering=0) as original, _create(partial / name, like) as output:
+                if write := writers.get(real(origin)):
+                    write(original, origin.stat().st_size, output)
+                else:
+                    copy_bytes(original, 0, origin.stat().st_size, output, progress)
+        for name, destination in listing.links.items():
+            (partial / name).symlink_to(destination, target_is_directory=True)
+        for name, content in new.items():
+            if not real((partial / name).parent).is_relative_to(partial):
+                raise WriteError(
+                    f"{files.name}: {PurePosixPath(name).parent} is a link to a folder that holds the model"
+                )
+            like = files.path(name) or files.path("tokenizer_config.json") if isinstance(files, Folder) else None
+            with _create(partial / name, like) as output:
+                output.write(content)
+        if target.exists():
+            _merge(partial, target, listing, [*originals, *new])
+        else:
             partial.rename(target)
-            return
-        for name in written:
-            if not real((target / name).parent).is_relative_to(target):
-                raise WriteError(f"{(target / name).parent} is a link to a folder elsewhere")
-        for name in written:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (partial / name).replace(target / name)
     except OSError as error:
         raise WriteError(f"{target}: cannot write: {reason(error)}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    return listing.left_out
 
 
-def _names(files: Files) -> Iterator[str]:
-    if isinstance(files, Repository):
-        has_safetensors = any(name.endswith(".safetensors") for name in files.files)
-        inside = (name for name in sorted(files.files) if ".." not in name.split("/") and not name.startswith("/"))
-        yield from (name for name in inside if not (has_safetensors and name.endswith(_OTHER_WEIGHTS)))
+def _create(path: Path, like: Path | None) -> BinaryIO:
+    path.unlink(missing_ok=True)
+    file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if like else 0o666))  # noqa: SIM115
+    _take_permissions(path, like, at_least=0)
+    return file
+
+
+def _take_permissions(path: Path, like: Path | None, at_least: int) -> None:
+    """The copy is open to nobody who could not read the original."""
+    if like is None or sys.platform == "win32":
         return
-    assert isinstance(files, Folder)
-    seen = set()
-    for folder, children, names in os.walk(files.root, followlinks=True):
-        seen.add(real(Path(folder)))
-        children[:] = [c for c in children if c not in _NOT_THE_MODELS and real(Path(folder, c)) not in seen]
-        yield from (Path(folder, name).relative_to(files.root).as_posix() for name in names)
+    status = like.stat()
+    with suppress(PermissionError):
+        os.chown(path, -1, status.st_gid)
+    mode = status.st_mode & 0o777
+    if path.stat().st_gid != status.st_gid:
+        mode &= 0o707 | (mode & 0o007) << 3  # Another group gets no more than everyone.
+    with suppress(PermissionError):  # A file system without modes.
+        path.chmod(mode | at_least)
+
+
+def _refuse_leftovers(listing: Listing, written: list[str], target: Path) -> None:
+    """With --force, whatever is in the target and is not overwritten stays there."""
+    names = {*written, *listing.links}
+    folders = [name for name in {*listing.folders, "additional_chat_templates"} if (target / name).is_dir()]
+    held = (str(PurePosixPath(folder, path.name)) for folder in folders for path in (target / folder).iterdir())
+    if stale := sorted(name for name in held if name not in names and is_read_by_loaders(name)):
+        raise WriteError(
+            f"{target}: {listed(stale)} {'is' if len(stale) == 1 else 'are'} no part of this model, but would be "
+            "loaded with it; remove that, or name another folder"
+        )
+    for name in listing.folders:
+        if not real(target / name).is_relative_to(target):
+            raise WriteError(f"{target / name} is a link to a folder elsewhere")
+        if os.path.lexists(target / name) and not (target / name).is_dir():
+            raise WriteError(f"{target / name} is in the way of a folder")
+    for name in names:
+        if (target / name).is_dir() and not (target / name).is_symlink():
+            raise WriteError(f"{target / name} is a folder, and in the way of a file or a link")
+
+
+def _merge(partial: Path, target: Path, listing: Listing, written: list[str]) -> None:
+    for name in listing.folders:
+        mode = stat.S_IMODE((partial / name).stat().st_mode)
+        (target / name).mkdir(mode, exist_ok=True)
+        with suppress(PermissionError):
+            (target / name).chmod(stat.S_IMODE((target / name).stat().st_mode) & (mode | 0o7000))
+    # A file that was reached by two names has moved with the first.
+    for name in (*written, *listing.links):
+        if os.path.lexists(partial / name):
+            (partial / name).replace(target / name)

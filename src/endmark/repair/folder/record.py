@@ -83,4 +83,5 @@ def read_record(folder: Path, role: str) -> Record | None:
 def _is_repairable(name: str) -> bool:
     """A record may have come with a downloaded folder, so it names nothing but settings within that."""
     path = PureWindowsPath(name)
-    return not path.anchor and ".." not in path.parts and path.suffix in (".json", ".jinja")
+    is_setting = path.suffix in (".json", ".jinja") or path.name in ("vocab.txt", "merges.txt")
+    return not path.anchor and ".." not in path.parts and is_setting

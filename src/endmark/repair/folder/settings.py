@@ -5,18 +5,25 @@ from collections.abc import Callable
 from typing import Any
 
 from endmark.contract.terms import Contract
+from endmark.read.source.files import Node
 
 # What `GenerationConfig.from_model_config` takes from config.json.
-GENERATION_KEYS = (
+_GENERATION_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"),
     *("forced_eos_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "max_length"),
     *("max_new_tokens", "min_length", "num_beams", "early_stopping", "length_penalty", "repetition_penalty"),
     *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "use_cache"),
 )
 # transformers 4 saved these into every `text_config`. In a generation config, vLLM would take them for a choice.
-SAVED_DEFAULTS = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "max_length": 20}
-SAVED_DEFAULTS |= {"min_length": 0, "num_beams": 1, "early_stopping": False, "length_penalty": 1}
-SAVED_DEFAULTS |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0}
+_SAVED_DEFAULTS = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "max_length": 20}
+_SAVED_DEFAULTS |= {"min_length": 0, "num_beams": 1, "early_stopping": False, "length_penalty": 1}
+_SAVED_DEFAULTS |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0}
+
+
+def generation_settings(config: Node) -> dict[str, Any]:
+    """The sampling defaults and ids that come from config.json where there is no generation config."""
+    stated = {key: (config[key] or config["text_config"][key]).value for key in _GENERATION_KEYS}
+    return {key: value for key, value in stated.items() if value not in (None, _SAVED_DEFAULTS.get(key))}
 
 
 def with_pinned_token(template: str, variable: str, old: str | None, new: str | None) -> str:

@@ -12,6 +12,7 @@ from endmark.errors import SourceError
 from endmark.read.source.files import read_json, read_text
 from endmark.read.source.matching import MatchedSource, has_same_ids
 from endmark.read.source.reader import Source
+from endmark.resolve.case import Case
 
 _LONG_TEXT = 1 << 15
 _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
@@ -48,6 +49,14 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     if len(text) > _LONG_TEXT:
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def trusted_source_tokenizer(case: Case, parse_special: bool) -> HfTokenizer | None:
+    """None where the GGUF's own is the better evidence."""
+    if case.source and case.distrusts_source_tokenizer:
+        _log.warning("the source's tokenizer may be damaged, or --set pre overrules it, so the GGUF's is used")
+        return None
+    return source_tokenizer(case.facts.source, parse_special)
 
 
 def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> HfTokenizer | None:

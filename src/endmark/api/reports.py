@@ -1,0 +1,52 @@
+"""What `check` gives back."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from endmark.read.locate.source_folders import nested_models
+from endmark.rules.diagnose import Diagnosis
+from endmark.rules.findings import Finding, Skipped
+from endmark.rules.sources import source_not_checked
+from endmark.text import listed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a check found in one model."""
+
+    model: str
+    findings: tuple[Finding, ...] = ()
+    """The most severe first."""
+    skipped: tuple[Skipped, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+
+def report_of(name: str, diagnosis: Diagnosis) -> Report:
+    return Report(model=name, findings=diagnosis.findings, skipped=diagnosis.skipped)
+
+
+def joined(name: str, source_name: str, reports: Sequence[Report]) -> Report:
+    """One report for a source model and the GGUFs in its folder. Each finding names its model."""
+    findings = [replace(f, evidence=f"{each.model}: {f.evidence}") for each in reports for f in each.findings]
+    skipped = (
+        Skipped("model", f"{each.model}: {skip.reason}") if skip.check == "all" else skip
+        for each in reports
+        for skip in each.skipped
+        if skip != source_not_checked(source_name)
+    )
+    findings.sort(key=lambda finding: finding.rank)
+    return Report(model=name, findings=tuple(findings), skipped=tuple(dict.fromkeys(skipped)))
+
+
+def left_alone(name: str) -> tuple[Skipped, ...]:
+    """Names the source models that lie under a folder, such as its checkpoints."""
+    nested = nested_models(Path(name)) if os.path.isdir(name) else []  # noqa: PTH112 - Path.is_dir can raise.
+    paths = listed(str(Path(name, each)) for each in nested)
+    reason = f"each of these holds a model of its own, which was neither checked nor repaired: {paths}"
+    return (Skipped("folder", reason),) if nested else ()

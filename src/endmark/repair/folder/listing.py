@@ -1,0 +1,110 @@
+"""What a complete copy of a source folder or a hub repository holds."""
+
+import os
+import stat
+from collections import deque
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+
+from endmark.errors import SourceError, reason
+from endmark.read.locate.hub import Repository
+from endmark.read.locate.location import real
+from endmark.read.source.files import Files, Folder
+from endmark.text import excerpt
+
+_NOT_THE_MODELS = (".git", ".cache")
+# What transformers, vLLM, sentence-transformers or PEFT load from a model's folder if it is there.
+_READ_BY_LOADERS = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npz", "*.index.json"),
+    *("config.json", "*_config.json", "config_sentence_transformers.json", "modules.json", "params.json"),
+    *("tokenizer.*", "*.model", "tekken.json", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.json", "*.jinja"),
+)
+# A repository often holds its weights in several forms, and these are fetched only where there is no other.
+_FOR_OTHER_RUNTIMES = (
+    "*.h5",
+    "*.msgpack",
+    "*.ot",
+    "*.tflite",
+    "*.onnx",
+    "*.onnx_data",
+    "openvino_*",
+    "consolidated*.pth",
+    "*.gguf",
+)
+_PICKLED_WEIGHTS = "pytorch_model*.bin*"
+
+
+@dataclass
+class Listing:
+    """All names are relative to the copy."""
+
+    folders: dict[str, Path | None] = field(default_factory=dict)
+    """Each with the folder whose permissions it takes. Parents come first."""
+    files: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+
+
+def is_read_by_loaders(name: str) -> bool:
+    return any(fnmatch(PurePosixPath(name).name, pattern) for pattern in _READ_BY_LOADERS)
+
+
+def list_copy(files: Files, target: Path) -> Listing:
+    if isinstance(files, Repository):
+        return _of_repository(files)
+    assert isinstance(files, Folder)
+    try:
+        return _of_folder(files.root, target)
+    except OSError as error:
+        raise SourceError(f"{files.name}: cannot read {error.filename}: {reason(error)}") from error
+
+
+def _of_repository(repository: Repository) -> Listing:
+    listing = Listing()
+    with_safetensors = {PurePosixPath(name).parent for name in repository.files if name.endswith(".safetensors")}
+    for name in sorted(repository.files):
+        path = PurePosixPath(name)
+        is_another_form = (path.parent in with_safetensors and fnmatch(path.name, _PICKLED_WEIGHTS)) or (
+            with_safetensors and any(fnmatch(path.name, pattern) for pattern in _FOR_OTHER_RUNTIMES)
+        )
+        if is_another_form or path.is_absolute() or ".." in path.parts:
+            listing.left_out.append(name)
+        else:
+            listing.files.append(name)
+            listing.folders |= dict.fromkeys(map(str, reversed(path.parents)))
+    return listing
+
+
+def _of_folder(root: Path, target: Path) -> Listing:
+    """A link to a file becomes a file. Each folder is copied once, and any further way to it is a link in the copy."""
+    listing = Listing()
+    copied: dict[Path, PurePosixPath] = {}
+    # Real folders go to the front and links to the back, so that a folder keeps its own name.
+    waiting = deque([PurePosixPath()])
+    while waiting:
+        name = waiting.popleft()
+        origin = real(root / name)
+        if origin in copied:
+            listing.links[str(name)] = os.path.relpath(copied[origin], name.parent)
+        elif copied and (real(root).is_relative_to(origin) or target.is_relative_to(origin)):
+            listing.links[str(name)] = str(origin)  # To copy it would be to copy the copy.
+        else:
+            copied[origin], listing.folders[str(name)] = name, origin
+            for path in sorted((root / name).iterdir()):
+                if not path.is_dir():
+                    _add_file(listing, path, str(name / path.name))
+                elif path.name not in _NOT_THE_MODELS:
+                    (waiting.append if path.is_symlink() else waiting.appendleft)(name / path.name)
+    return listing
+
+
+def _add_file(listing: Listing, path: Path, name: str) -> None:
+    if path.exists():
+        (listing.files if stat.S_ISREG(path.stat().st_mode) else listing.left_out).append(name)
+    elif is_read_by_loaders(name):
+        missing = excerpt(str(path.readlink()), 200)
+        raise SourceError(f"{path} is a link to {missing}, which does not exist, so a copy would be incomplete")
+    else:
+        listing.left_out.append(name)
