@@ -50,7 +50,7 @@ def test_clients_on_their_default_settings(tmp_path, monkeypatch):
         assert np.allclose(theirs, vectors, atol=1e-3), client
     for client, ranking in got["rankings"].items():
         indexes, scores = zip(*ranking, strict=True)
-        # This one sends "raw_scores": false.
-        right = 1 / (1 + np.exp(-logits)) if client == "litellm, TEI" else logits
+        # The others use TEI's shape or Cohere's /v2/rerank.
+        right = logits if client in ("cohere, v1", "litellm, vLLM") else 1 / (1 + np.exp(-logits))
         assert list(indexes) == list(np.argsort(-logits)[: len(indexes)]), client
         assert np.allclose(scores, right[list(indexes)], atol=0.01), client

@@ -168,7 +168,9 @@ def test_refusals(server, fields, named):
 
 def test_vllms_name_for_the_repetition_penalty(server):
     def answer(**fields):
-        return complete(server, "The capital" + " a" * 100 + ".", n_predict=3, temperature=0, **fields)["content"]
+        # The model would say "The" again, which lies outside llama.cpp's default window of 64 tokens.
+        runner_up = {"logit_bias": [[1000, 5]], "n_predict": 1, "temperature": 0}
+        return complete(server, "The capital" + " a" * 100, **runner_up, **fields)["content"]
 
     assert answer(repetition_penalty=50) == answer(repeat_penalty=50, repeat_last_n=512) != answer()
 

@@ -156,7 +156,8 @@ def test_a_copy_of_special_token_text_comes_back_as_it_was_written(corpus, engin
         copy = streamed_and_whole(server, asked, tools=tools)
         assert (copy["reasoning_content"].strip(), copy["content"].strip()) == ("see<filename>", "so\u200b<filename>.")
         assert json.loads(copy["arguments"]) == {"a": "<filename> <x>"}
-        said = server.post("/v1/messages", json={"messages": asked, "tools": [{"name": "f"}], "temperature": 0}).json()
+        theirs = [{"name": "f", "input_schema": tools[0]["function"]["parameters"]}]
+        said = server.post("/v1/messages", json={"messages": asked, "tools": theirs, "temperature": 0}).json()
         assert said["content"][0]["thinking"].strip() == "see<filename>"
         for own in "<\u200bfilename>", "<\u200bfilename> and <filename>":
             kept = streamed_and_whole(server, [{"role": "user", "content": own}], tools=tools)

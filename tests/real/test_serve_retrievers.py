@@ -26,6 +26,8 @@ from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, SMOL, cached
 from support.sources import write_json
 from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
 from support.tiny_models import WIDTH, quick_tensors, quick_values, tiny_cased_bert, write_tiny
+from support.tokenizing import token_ids
+from support.vocabularies import vocabulary
 from support.warm import refused, serving
 
 ALL_TEXTS = list(TEXTS.values())
@@ -140,6 +142,14 @@ def test_a_wordpiece_embedder_needs_no_source(name, engine):
             ]
         vectors = embed(stack.enter_context(serving(file, *arguments, engine=build)), HARD_TEXTS)
     assert cosines(vectors, right).min() > 0.9999
+
+
+def test_qwens_text_is_composed_as_in_its_source(tmp_path):
+    model = write_tiny(tmp_path / "tiny.gguf", "qwen3", "Qwen3-Embedding", pooling=3, vocabulary=vocabulary("qwen2"))
+    texts = ["café", "cafe\u0301"]
+    assert len(set(map(tuple, token_ids(model, texts)))) == 2
+    with serving(model) as server:
+        assert cosines(*np.split(embed(server, texts), 2))[0] > 0.99999
 
 
 ASSEMBLED = {

@@ -1,5 +1,7 @@
 """Spoiled and healthy tokenizer keys of real headers, with real llama.cpp as the judge."""
 
+from copy import deepcopy
+
 import pytest
 from tokenizers import Tokenizer
 
@@ -8,6 +10,7 @@ from endmark.contract.splitting import TEXTS
 from endmark.read.gguf.values import string
 from support import real_models, sweep
 from support.real_models import converted, snapshot
+from support.runnable import runnable
 from support.small_vocabularies import TINY_VOCABULARIES
 from support.spoiling import Original, strings
 from support.tokenizing import EMBEDDED, token_ids
@@ -92,8 +95,12 @@ def test_transformers_gets_whole_markers_and_the_right_cuts(tmp_path):
 
 @pytest.mark.parametrize("model", [model for model, _ in TINY_VOCABULARIES])
 def test_a_tiny_vocabulary_loads_once_repaired(tmp_path, model):
-    broken = model.write(tmp_path / "tiny.gguf")
+    is_bpe = model.tokenizer == "gpt2"  # Its default ids matter only once the weights are loaded.
+    broken = (runnable(deepcopy(model)) if is_bpe else model).write(tmp_path / "tiny.gguf")
     fixed = endmark.fix(broken, output=tmp_path / "fixed.gguf").output
     for build in EMBEDDED, "b9222":
-        assert token_ids(broken, ["a"], build, add_special=True) is None
-        assert model["a" if "a" in model.tokens else "▁a"] in token_ids(fixed, ["a"], build, add_special=True)[0]
+        assert token_ids(broken, ["a"], build, weights=is_bpe, add_special=True) is None
+        assert (
+            model["a" if "a" in model.tokens else "▁a"]
+            in token_ids(fixed, ["a"], build, weights=is_bpe, add_special=True)[0]
+        )

@@ -49,10 +49,11 @@ def quick_tensors(path):
     return {t.name: data[t.offset :][: t.size].view(types[t.type]).reshape(t.shape[::-1]) for t in header.tensors}
 
 
-def write_tiny(path, arch, name, pooling=None):
+def write_tiny(path, arch, name, pooling=None, vocabulary=None):
+    values = quick_values(vocabulary or converted(SMOL, "q8_0"))
     writer = gguf.GGUFWriter(path, arch)
     writer.add_name(name)
-    for key, (types, value) in quick_values(converted(SMOL, "q8_0")).items():
+    for key, (types, value) in values.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(key, value, *types)
     sizes = {"block_count": _BLOCKS, "context_length": 256, "embedding_length": WIDTH, "feed_forward_length": WIDTH}
@@ -65,7 +66,7 @@ def write_tiny(path, arch, name, pooling=None):
     if arch == "gemma-embedding":
         writer.add_sliding_window(64)
         block = block | dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (WIDTH,))
-    shapes = {"token_embd": (49152, WIDTH), "output_norm": (WIDTH,)} | {
+    shapes = {"token_embd": (len(values["tokenizer.ggml.tokens"][1]), WIDTH), "output_norm": (WIDTH,)} | {
         f"blk.{n}.{k}": s for n in range(_BLOCKS) for k, s in block.items()
     }
     random = np.random.default_rng(0)

@@ -12,7 +12,6 @@ from endmark.cli.output import command_line
 from endmark.rules.catalogue import RULES
 from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
-from support.retrievers import bert
 from support.hub import LoopbackServer
 from support.retrievers import bert
 

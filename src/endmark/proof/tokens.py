@@ -82,7 +82,7 @@ def reference_tokenizer(case: Case) -> HfTokenizer | None:
 
 
 def why_no_reference(case: Case) -> str:
-    if case.distrusts_source_tokenizer:
+    if case.doubts_source_tokenizer:
         return "the source's tokenizer may be damaged, or --set pre overrules it; see `endmark check`"
     return "the source has no tokenizer.json"
 

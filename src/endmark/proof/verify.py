@@ -42,7 +42,7 @@ async def verify(model: Model, options: EngineOptions) -> list[Outcome]:
             differences = compare(case.needed, applied := engine.survey.applied)
             outcomes += [] if case.kind == "reranker" else [_wrapping(case, applied, differences)]
             diagnosis = diagnose(case, [engine.survey.profile])
-            reference = None if case.distrusts_source_tokenizer else reference_tokenizer(case)
+            reference = None if case.doubts_source_tokenizer else reference_tokenizer(case)
             limit = known_limit(diagnosis)
             outcomes += await compare_ids(case, engine, reference, limit)
             if retrieval:

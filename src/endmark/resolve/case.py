@@ -16,7 +16,7 @@ from endmark.read.reading import Reading
 from endmark.resolve.facts import Facts
 from endmark.resolve.kind import other_task, resolve_dense_layers, resolve_kind, resolve_pooling, source_lacks_the_head
 from endmark.resolve.stops import Stops, before_answer, resolve_stops, why_no_end
-from endmark.resolve.tokenizer import resolve_tokenizer, source_departure
+from endmark.resolve.tokenizer import follows_known_vocabulary, resolve_tokenizer, source_departure
 from endmark.resolve.wrapping import resolve_end, resolve_pair, resolve_prompt
 
 
@@ -36,15 +36,16 @@ class Case:
         self.needed = self._needed()
 
     @property
-    def distrusts_source_tokenizer(self) -> bool:
-        """Whether the ids of the source's own tokenizer are not those that the model needs."""
-        theirs, needed = self.source and self.source.tokenizer, self.needed.tokenizer
-        if not (theirs and needed):
-            return False
-        is_overruled = self.facts.is_overridden(keys.PRE_TOKENIZER) or (
-            self.source_departure is not None and needed.splitter != theirs.splitter
-        )
-        return theirs.contradiction is not None or is_overruled
+    def sets_source_tokenizer_aside(self) -> bool:
+        """Whether it is damaged for certain, or the user has overruled it."""
+        is_damaged = self.source is not None and self.source.tokenizer.contradiction is not None
+        return is_damaged or (self.source is not None and self.facts.is_overridden(keys.PRE_TOKENIZER))
+
+    @property
+    def doubts_source_tokenizer(self) -> bool:
+        """Whether an engine is not at fault for giving other ids than it."""
+        is_outweighed = self.source_departure is not None and follows_known_vocabulary(self.facts)
+        return is_outweighed or self.sets_source_tokenizer_aside
 
     def edited(self, edits: Iterable[Edit]) -> "Case":
         return Case(self._facts_after(edits))

@@ -18,6 +18,8 @@ class KnownVocabulary(NamedTuple):
     """The architecture under which llama.cpp itself ships it without a `pre`. There the lack is only a warning."""
     merges_reach_all: bool = False
     """Its source ignores merges for a word that is a token, to no effect. To find that out anew takes seconds."""
+    composes: bool = False
+    """Its source normalizes to NFC, which llama.cpp's BPE does not."""
 
 
 KNOWN_VOCABULARIES = (
@@ -33,7 +35,7 @@ KNOWN_VOCABULARIES = (
     KnownVocabulary("Llama 3", "llama-bpe", 127_900, "7a533b7d2415980d"),
     KnownVocabulary("Llama 4", "llama4", 199_900, "d697d0f247ba50a6", merges_reach_all=True),
     KnownVocabulary("Mistral's Tekken", "tekken", 131_000, "d5ba8a96b5fe59a2"),
-    KnownVocabulary("Qwen 2", "qwen2", 151_600, "693cfda6dde1edc0"),
+    KnownVocabulary("Qwen 2", "qwen2", 151_600, "693cfda6dde1edc0", composes=True),
     KnownVocabulary("RoBERTa", "roberta-bpe", 50_200, "95f1f115dca454f5"),
     KnownVocabulary("SmolLM", "smollm", 49_100, "fd401ea5dbe0fda0"),
     KnownVocabulary("StarCoder", "refact", 49_100, "35d440a4db2093a6"),

@@ -30,7 +30,7 @@ def resolve_tokenizer(facts: Facts, markers: frozenset[int], departure: Mismatch
     known = facts.known_vocabulary if needed or lacks_pre(facts.metadata) else None
     if known is None:
         return needed
-    if departure and _follows(facts, known.pre):
+    if departure and follows_known_vocabulary(facts):
         return _splitting_as(needed, pre_name(facts.metadata))
     if needed and needed.ignores_merges and known.merges_reach_all:
         needed = replace(needed, ignores_merges=None)
@@ -79,10 +79,11 @@ def _reproduces(facts: Facts, source: Tokenizer, name: str) -> bool:
     return bool(known and known.merges_reach_all) or not unreachable(source.merges, vocabulary)
 
 
-def _follows(facts: Facts, name: str) -> bool:
-    """Whether the GGUF's own `pre` does what `name` does."""
-    own, other = pre_tokenizers(NEWEST).get(pre_name(facts.metadata)), pre_tokenizers(NEWEST)[name]
-    if lacks_pre(facts.metadata) or not (own and own.splitter and other.splitter):
+def follows_known_vocabulary(facts: Facts) -> bool:
+    """Whether the GGUF's own `pre` splits as its well-known vocabulary does."""
+    names, known = pre_tokenizers(NEWEST), facts.known_vocabulary
+    own, other = names.get(pre_name(facts.metadata)), names[known.pre] if known else None
+    if lacks_pre(facts.metadata) or not (own and own.splitter and other and other.splitter):
         return False
     return not partings(other.splitter, own.splitter, facts.metadata.vocabulary)
 

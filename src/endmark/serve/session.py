@@ -84,7 +84,8 @@ async def open_session(model: Model, options: EngineOptions, policy: Policy) -> 
         if not (case.generates or tokenizer or engine.reads_source):
             tokenizer = wordpiece_tokenizer(case, policy.parse_special)
         source = None if case.generates or case.source_is_a_parent else case.source
-        inputs = Inputs(served, encoder, tokenizer, source, limit)
+        known = None if case.generates or tokenizer else case.facts.known_vocabulary
+        inputs = Inputs(served, encoder, tokenizer, source, limit, composes=bool(known and known.composes))
         service = setup.build(inputs) if setup else Generator(served, encoder)
         if cure.edits:
             _log.info("corrected in the engine: %s", printable("; ".join(edit.shown for edit in cure.edits)))

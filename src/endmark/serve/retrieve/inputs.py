@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import unicodedata
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class Inputs:
     source: Source | None
     limit: int
     """The most tokens that the engine takes."""
+    composes: bool = False
+    """Whether text must be normalized to NFC for the engine's tokenizer."""
 
     def room(self, request: Cutting, task: str | None = None) -> Room:
         """Unless the request gives a length or a side, cuts are made as the source's."""
@@ -66,6 +69,7 @@ class Inputs:
     async def clipped(self, text: str, room: Room, field: str, index: int = 0) -> str:
         """As much of a client's text as can matter. Tokenizing all of a huge one would take gigabytes."""
         _require_unicode([text], field)
+        text = self._normalized(text)
         needed = room.refused_above or room.tokens
         window = max(_FIRST_WINDOW, needed * _CHARACTERS_PER_TOKEN)
         last = max(_LAST_WINDOW, 4 * window)
@@ -133,7 +137,11 @@ class Inputs:
         pairs = enumerate(zip(reversed(first), reversed(second), strict=False))
         return first[len(first) - next((count for count, (a, b) in pairs if a != b), 0) :]
 
+    def _normalized(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text) if self.composes else text
+
     async def tokenize(self, text: str, parse_special: bool) -> list[int]:
+        text = self._normalized(text)
         if not parse_special:
             return (await self.encoder.literal([text], self._tokenize))[0]
         if self.tokenizer:

@@ -52,9 +52,9 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def trusted_source_tokenizer(case: Case, parse_special: bool) -> HfTokenizer | None:
-    """None where the GGUF's own is the better evidence."""
-    if case.source and case.distrusts_source_tokenizer:
-        _log.warning("the source's tokenizer may be damaged, or --set pre overrules it, so the GGUF's is used")
+    """One that only may be damaged is used, as sentence-transformers uses it too."""
+    if case.sets_source_tokenizer_aside:
+        _log.warning("the source's tokenizer is damaged, or --set pre overrules it, so the GGUF's is used")
         return None
     return source_tokenizer(case.facts.source, parse_special)
 
