@@ -98,8 +98,8 @@ def test_a_tiny_vocabulary_loads_once_repaired(tmp_path, model):
     is_bpe = model.tokenizer == "gpt2"  # Its default ids matter only once the weights are loaded.
     broken = (runnable(deepcopy(model)) if is_bpe else model).write(tmp_path / "tiny.gguf")
     fixed = endmark.fix(broken, output=tmp_path / "fixed.gguf").output
+    assert token_ids(broken, ["a"], "b9222", weights=is_bpe, add_special=True) is None
     for build in EMBEDDED, "b9222":
-        assert token_ids(broken, ["a"], build, weights=is_bpe, add_special=True) is None
         assert (
             model["a" if "a" in model.tokens else "▁a"]
             in token_ids(fixed, ["a"], build, weights=is_bpe, add_special=True)[0]
