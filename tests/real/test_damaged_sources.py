@@ -103,6 +103,8 @@ def loaded(load, folder):
             for stem in ("generation_config", "config", "tokenizer_config", "tokenizer")
         ),
         *((SMOL, name, with_bom) for name in ("chat_template.jinja", "vocab.json", "merges.txt")),
+        (SMOL, "chat_template.jinja", lambda data: b""),
+        (SMOL, "chat_template.jinja", lambda data: b"\r\n"),
         (SMOL, "merges.txt", lambda data: data + b"\n\n"),
         (SMOL, "config.json", with_points),
         (SMOL, "generation_config.json", with_points),
@@ -127,6 +129,18 @@ def test_a_file_that_transformers_trips_on(tmp_path, repo, file, spoil):
     assert (endmark.fix(folder, in_place=True).after.ok, load(folder)) == (True, right)
     endmark.undo(folder)
     assert (folder / file).read_bytes() == spoiled
+
+
+def test_a_chosen_template_goes_into_the_file_that_transformers_prefers(tmp_path):
+    folder = editable_copy(SMOL, tmp_path / "model")
+    right = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (tmp_path / "right.jinja").write_text(right)
+    (folder / "additional_chat_templates").mkdir()
+    for name in "chat_template.jinja", "additional_chat_templates/default.jinja":
+        (folder / name).write_text(name + right)
+    assert AutoTokenizer.from_pretrained(folder).get_chat_template().startswith("additional")
+    endmark.fix(folder, template=tmp_path / "right.jinja", in_place=True)
+    assert AutoTokenizer.from_pretrained(folder).get_chat_template() == right
 
 
 def test_a_processor_and_a_tokenizer_each_take_their_own_template(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 import endmark
 from support.command import assert_refused, run
+from support.folders import everything_in
 from support.headers import chatml, healthy_chat
 from support.retrievers import qwen3_embedding
 
@@ -52,9 +53,24 @@ def test_the_pooling_goes_along(bench, tmp_path, pooling):
 
 
 def test_an_unhealthy_folder_is_refused(bench, tmp_path):
-    model = healthy_chat("<z>", template="")
-    (folder := tmp_path / "out").mkdir()
-    (folder / "chat_template.jinja").write_text(chatml("<z>"))
-    result = run("export", bench.file(model), "--source", bench.source(model, files=FILES), "-o", folder, "--force")
-    assert_refused(result, "will not stop")
-    assert [path.name for path in folder.iterdir()] == ["chat_template.jinja"]
+    source = bench.source(healthy_chat(), files=FILES | {"config.json": {"model_type": "llama", "vocab_size": 200}})
+    assert_refused(run("export", bench.file(healthy_chat()), "--source", source, "-o", tmp_path / "out"), "healthy")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "stale",
+    [
+        *("model.safetensors", "adapter_config.json", "special_tokens_map.json", "chat_template.json"),
+        "additional_chat_templates/default.jinja",
+    ],
+)
+def test_force_refuses_another_models_files_and_deletes_nothing(bench, tmp_path, stale):
+    model, source = bench.file(healthy_chat()), bench.source(healthy_chat(), files=FILES)
+    for _ in range(2):
+        endmark.export(model, folder := tmp_path / "out", source=source, force=True)
+    (folder / stale).parent.mkdir(exist_ok=True)
+    (folder / stale).write_text("{}")
+    before = everything_in(folder)
+    assert_refused(run("export", model, "--source", source, "-o", folder, "--force"), f"{stale} is no part")
+    assert everything_in(folder) == before

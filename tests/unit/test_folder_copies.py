@@ -46,7 +46,8 @@ class TestCopy:
         (elsewhere / "notes.md").write_text("mine")
         for link, destination in ("out", elsewhere), ("out/back", folder), ("up", ".."), ("self", "."):
             (folder / link).symlink_to(destination)
-        copy = endmark.fix(folder, output=tmp_path / "copy").output
+        repair = endmark.fix(folder, output=(copy := tmp_path / "copy"))
+        assert repair.notes == ("Kept as links to a parent folder: up.",)
         assert ((copy / "out").is_symlink(), (copy / "out" / "notes.md").read_text()) == (False, "mine")
         assert [(copy / link).resolve() for link in ("out/back", "self", "up")] == [copy, copy, tmp_path]
 
@@ -54,21 +55,44 @@ class TestCopy:
         (folder / "debug.log").symlink_to("gone")
         os.mkfifo(folder / "pipe")
         assert "debug.log and pipe" in endmark.fix(folder, output=tmp_path / "copy").notes[-1]
-        (folder / "model.safetensors").unlink()
-        (folder / "model.safetensors").symlink_to("gone")
-        assert_refused(run("fix", folder, "-o", tmp_path / "other"), "model.safetensors is a link to gone")
-        assert sorted(path.name for path in tmp_path.iterdir()) == ["copy", "model"]
 
-    @pytest.mark.parametrize("exists", [False, True])
-    def test_permissions(self, folder, tmp_path, exists):
+    @pytest.mark.parametrize("name", ["model.safetensors", "modeling_mine.py", "2_Normalize"])
+    def test_a_dangling_link_to_a_part_of_the_model(self, folder, tmp_path, name):
+        (folder / "modules.json").write_text(json.dumps([{"type": "Normalize", "path": "2_Normalize"}]))
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to("gone")
+        assert_refused(run("fix", folder, "-o", tmp_path / "copy"), f"{name} is a link to gone")
+        assert list(tmp_path.iterdir()) == [folder]
+
+    def test_ggufs_beside_the_folder_are_not_reached_through_a_link_to_its_parent(self, folder, tmp_path):
+        (folder / "up").symlink_to("..")
+        before = never_stops().write(tmp_path / "another.gguf").read_bytes()
+        assert "another.gguf" not in run("fix", folder, "--in-place").stdout
+        assert (tmp_path / "another.gguf").read_bytes() == before
+
+    def test_a_gguf_that_the_copy_would_leave_unrepaired(self, folder, tmp_path):
+        (exports := tmp_path / "exports").mkdir()
+        never_stops().write(exports / "model.gguf")
+        (folder / "exports").symlink_to(exports)
+        assert_refused(run("fix", folder, "-o", exports / "copy"), "model.gguf needs a repair")
+        assert not (exports / "copy").exists()
+
+    def test_permissions(self, folder, tmp_path):
         (folder / "private").mkdir(0o700)
         (folder / "run.sh").touch(0o755)
         for name in "model.safetensors", "generation_config.json":
             (folder / name).chmod(0o600)
         folder.chmod(0o700)
-        if exists:
-            (tmp_path / "copy").mkdir()
         assert modes(endmark.fix(folder, output=tmp_path / "copy").output) == modes(folder)
+
+    @pytest.mark.parametrize("mode", [0o755, 0o1777])
+    def test_a_private_model_stays_private_in_a_shared_folder(self, folder, tmp_path, mode):
+        (folder / "logs").mkdir(0o755)
+        folder.chmod(0o700)
+        (shared := tmp_path / "shared").mkdir()
+        shared.chmod(mode)
+        copied = modes(endmark.fix(folder, output=shared).output)
+        assert (copied.pop("."), copied.pop("logs"), set(copied.values())) == (mode, 0o700, {0o600})
 
 
 class TestForce:

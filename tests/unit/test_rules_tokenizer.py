@@ -59,8 +59,10 @@ class TestSplit:
         model = bpe(pre="gpt-2")
         chosen = {"source": source_of(bench, model), "overrides": {"pre": "qwen2"}}
         assert (bench.errors(model, **chosen), bench.repair(model, **chosen)) == ({"tokenizer-split"}, {"pre": "qwen2"})
-        with pytest.raises(endmark.EndmarkError, match="called qwen-2; it has qwen2"):
+        with pytest.raises(endmark.EndmarkError, match="called qwen-2; try qwen2"):
             endmark.fix(bench.file(model), overrides={"pre": "qwen-2"})
+        with pytest.raises(endmark.EndmarkError, match="fallback"):
+            endmark.fix(bench.file(model), overrides={"pre": "default"})
         with pytest.raises(endmark.EndmarkError, match="only for a BPE"):
             endmark.fix(bench.file(bert()), overrides={"pre": "qwen2"})
 

@@ -1,7 +1,7 @@
 """Gives Hugging Face's libraries a model's contract."""
 
 import tempfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from endmark.contract.compare import compare
@@ -16,8 +16,6 @@ from endmark.read.source.overlay import overlaid
 from endmark.read.source.reader import read_source
 from endmark.resolve.case import Case
 from endmark.rules.diagnose import diagnose
-
-_OUTRANKS_OURS = "special_tokens_map.json"
 
 
 def export(
@@ -45,7 +43,6 @@ def export(
             staged = [Path(scratch, str(number)) for number in range(len(files))]
             for path, content in zip(staged, files.values(), strict=True):
                 path.write_bytes(content)
-            (folder / _OUTRANKS_OURS).unlink(missing_ok=True)
             for path, name in zip(staged, files, strict=True):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(folder / name)
@@ -87,11 +84,14 @@ def _files(model: Model, folder: Path) -> dict[str, bytes]:
 def _healthy_files(case: Case, matched: MatchedSource, folder: Path) -> dict[str, bytes]:
     """With the source's template if it fits the GGUF's contract, and otherwise with the GGUF's own."""
     from endmark.plugins.folder import contract_files
+    from endmark.repair.folder.output import refuse_leftovers
 
     own, theirs = case.metadata.chat_templates, matched.source.templates
     for templates in [each for each in (theirs, own) if each] or [own]:
-        files = _without_flaws(contract_files(case, matched, templates), folder)
-        with overlaid(Folder(folder), {_OUTRANKS_OURS: None, **files}) as written:
+        files = contract_files(case, matched, templates)
+        refuse_leftovers(folder, {".", *(str(PurePosixPath(name).parent) for name in files)}, files)
+        files = _without_flaws(files, folder)
+        with overlaid(Folder(folder), files) as written:
             if not (faults := _faults(case, written)):
                 return files
     raise WriteError(f"{folder}: nothing was written, as the files would not be healthy: {'; '.join(faults)}")

@@ -25,7 +25,6 @@ from endmark.repair.folder.output import refuse_target, write_folder
 from endmark.repair.output import header_writer
 from endmark.resolve.case import Case
 from endmark.rules.diagnose import diagnose
-from endmark.text import listed
 
 _Contents = dict[str, bytes | None]
 
@@ -88,8 +87,7 @@ def fix_folder_and_ggufs(
     return _written(repair, output, write_folder(folder, contents, writers, output, progress)) if output else repair
 
 
-def _written(repair: Repair, output: Path, left_out: list[str]) -> Repair:
-    notes = [f"Not copied, as the model does not need them: {listed(left_out)}."] if left_out else []
+def _written(repair: Repair, output: Path, notes: list[str]) -> Repair:
     return replace(repair, output=output, after=replace(repair.after, model=str(output)), notes=(*repair.notes, *notes))
 
 

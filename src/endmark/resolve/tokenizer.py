@@ -13,7 +13,7 @@ from endmark.profiles.tokenizing import pre_name, reads_pre
 from endmark.read.gguf import keys
 from endmark.read.gguf.metadata import Metadata
 from endmark.resolve.facts import Facts
-from endmark.text import excerpt, listed
+from endmark.text import excerpt
 
 
 def lacks_pre(metadata: Metadata) -> bool:
@@ -100,7 +100,9 @@ def _chosen_pre(stated: Metadata) -> str:
     if not reads_pre(stated, NEWEST):
         model = excerpt(stated.text(keys.TOKENIZER_MODEL))
         raise UsageError(f'--set pre: llama.cpp reads it only for a BPE tokenizer, and this one is "{model}"')
+    if name == "default":
+        raise UsageError("--set pre: default is llama.cpp's fallback for a missing name; give the model's own")
     if name not in names:
-        close = get_close_matches(name[:80].lower(), names) or ["llama-bpe", "qwen2", "gpt-2"]
-        raise UsageError(f"--set pre: llama.cpp has no pre-tokenizer called {excerpt(name)}; it has {listed(close)}")
+        close = get_close_matches(name[:80].lower(), names.keys() - {"default"}) or ["llama-bpe", "qwen2", "gpt-2"]
+        raise UsageError(f"--set pre: llama.cpp has no pre-tokenizer called {excerpt(name)}; try {' or '.join(close)}")
     return name

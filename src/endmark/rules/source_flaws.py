@@ -5,21 +5,23 @@ from dataclasses import replace
 
 from endmark.contract.compare import Differences
 from endmark.profiles.profile import View
-from endmark.read.source.flaws import BOM, CleanedFile, Flaw
+from endmark.read.source.flaws import BOM, EMPTY, CleanedFile, Flaw
 from endmark.resolve.case import Case
 from endmark.rules.rule import Fault, Rule, warning
 from endmark.text import excerpt
 
 SOURCE_MALFORMED = Rule("""source-malformed: A source's file was saved in a form that transformers does not read.
-    It starts with a byte order mark (BOM), has `2.0` or `"2"` for an integer, or is a `merges.txt` with empty lines.
-    transformers, vLLM, SGLang and mlx-lm then fail to load the model, put the BOM into every prompt, or ignore
-    `generation_config.json` without a word. The repair removes the flaw from the file.""")
+    It starts with a byte order mark (BOM), has `2.0` or `"2"` for an integer, or is a `merges.txt` with empty lines
+    or an empty `chat_template.jinja`. transformers, vLLM, SGLang and mlx-lm then fail to load the model, put the BOM
+    into every prompt, send an empty prompt, or ignore `generation_config.json` without a word. The repair removes the
+    flaw from the file, or removes the empty file.""")
 
 SOURCE_TOKENIZER = Rule("""source-tokenizer: A source's tokenizer.json is damaged, or may be.
     transformers rewrites that file when it saves a model, and can drop or replace its pre-tokenizer. A pre-tokenizer
     that contradicts the vocabulary is an error in the folder. A source that splits text unlike the well-known
     vocabulary whose tokens it has is a warning. A GGUF is never edited to match either; `--set pre=NAME` does that.""")
 _RESTORE = "copy tokenizer.json and tokenizer_config.json from the base model, and add any tokens of your own again"
+_REPAIRS = {BOM: "remove the BOM", EMPTY: "remove the empty file"}
 
 
 def check_model(case: Case) -> Iterator[Fault]:
@@ -38,10 +40,10 @@ def check_model(case: Case) -> Iterator[Fault]:
         cure = "use the base model's tokenizer.json in the source; if the source is right: `endmark fix --set pre=NAME`"
         summary = "the source's tokenizer may be damaged, so the GGUF's pre-tokenizer is not changed to match it"
         yield warning(SOURCE_TOKENIZER, summary, evidence, cure)
-    for flaw in case.source.flaws if case.source and case.facts.predicted else ():
+    for flaw in _flaws(case) if case.facts.predicted else ():
         fault = _fault(case, flaw)
         if flaw.cleaned is not None:
-            shown = f"{excerpt(flaw.file)}: {'remove the BOM' if flaw.problem == BOM else 'save it in the usual form'}"
+            shown = f"{excerpt(flaw.file)}: {_REPAIRS.get(flaw.problem, 'save it in the usual form')}"
             fault = replace(fault, edits=(CleanedFile(flaw.file, None, shown, flaw.cleaned),))
         yield fault
 
@@ -53,9 +55,14 @@ def check(case: Case, view: View, differences: Differences) -> Iterator[Fault]:
     if contradiction := case.source.tokenizer.contradiction:
         summary = "spaces will be lost, and prompts garbled"
         yield Fault(SOURCE_TOKENIZER, summary, f"the source's {contradiction}", cure=_RESTORE, only_if_chosen=True)
-    for flaw in case.source.flaws:
+    for flaw in _flaws(case):
         explains_a_missing_stop = _is_ignored(flaw) and bool(differences.of("stop", "missing"))
         yield replace(_fault(case, flaw), cure="run `fix` on the source", only_if_chosen=not explains_a_missing_stop)
+
+
+def _flaws(case: Case) -> list[Flaw]:
+    """Only a model that generates text has a use for its chat template."""
+    return [flaw for flaw in (case.source.flaws if case.source else ()) if case.generates or flaw.problem != EMPTY]
 
 
 def _is_ignored(flaw: Flaw) -> bool:
@@ -67,6 +74,9 @@ def _fault(case: Case, flaw: Flaw) -> Fault:
     if _is_ignored(flaw):
         summary = "the stop tokens and sampling defaults of generation_config.json will be ignored"
         evidence += ", so it is not parsed, and config.json is used in its place"
+    elif flaw.problem == EMPTY:
+        summary = "every chat will be rendered as an empty prompt"
+        evidence += ", and transformers prefers it to a chat template in tokenizer_config.json"
     elif flaw.file.endswith(".jinja"):
         summary = "every prompt will start with a character that the model was not trained on"
     else:

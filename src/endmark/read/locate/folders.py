@@ -18,8 +18,12 @@ def file_location(path: Path) -> Location:
 
 
 def walk(root: Path) -> Iterator[Location | tuple[str, ModelError]]:
-    """Every GGUF under `root`, and every folder that cannot be listed. Links are followed, each folder once."""
-    seen = {os.path.realpath(root)}
+    """Every GGUF under `root`, and every folder that cannot be listed. Links are followed, each folder once.
+
+    A link to a folder above `root` is not followed, as it leads to models that the user did not name.
+    """
+    top = Path(os.path.realpath(root))
+    seen = set(map(str, (top, *top.parents)))
     failures: list[OSError] = []
     for folder, children, files in os.walk(root, onerror=failures.append, followlinks=True):
         kept = []

@@ -32,11 +32,9 @@ class TemplateInFile(OtherEdit):
 
 
 def read_chat_templates(files: Files, folder: str, tokenizer_config: Node, config: Node) -> ChatTemplates:
-    named = {PurePosixPath(file).stem: file for file in files.children(folder + "additional_chat_templates")}
-    saved = {"default": folder + "chat_template.jinja"} | {
-        name: file for name, file in named.items() if file.endswith(".jinja")
-    }
-    own = {name: text for name, file in saved.items() if (text := read_text(files, file))}
+    named = (file for file in files.children(folder + "additional_chat_templates") if file.endswith(".jinja"))
+    saved = {"default": folder + "chat_template.jinja"} | {PurePosixPath(file).stem: file for file in named}
+    own = {name: text for name, file in saved.items() if (text := read_text(files, file) or "").strip()}
     documents = [read_json(files, folder + name) for name in PROCESSOR_FILES]
     holder = next((document for document in documents if document["chat_template"]), documents[-1])
     has_processor = bool(

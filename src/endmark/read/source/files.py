@@ -132,7 +132,7 @@ def read_text(files: Files, file: str) -> str | None:
     except OSError as error:
         raise SourceError(f"{files.name}: cannot read {file}: {reason(error)}") from error
     except UnicodeDecodeError as error:
-        raise SourceError(f"{files.name}: {file} is not UTF-8 text") from error
+        raise SourceError(f"{files.name}: {file} is not UTF-8 text; save it as UTF-8") from error
     if text.startswith("version https://git-lfs"):
         raise SourceError(f"{files.name}: {file} is a Git LFS pointer; run `git lfs pull`")
     return text

@@ -12,6 +12,7 @@ from endmark.read.gguf.metadata import OtherEdit
 from endmark.read.source.files import Files, Node, read_bytes, read_text
 
 BOM = "starts with a byte order mark (BOM)"
+EMPTY = "is empty"
 # transformers requires an integer for each of these.
 _INTEGER_KEY = re.compile(
     r"\w+_token_id|(type_)?vocab_size|hidden_size|intermediate_size|head_dim|max_position_embeddings|top_k"
@@ -28,12 +29,12 @@ class Flaw(NamedTuple):
     file: str
     problem: str
     cleaned: bytes | None
-    """The file without the flaw, if there is no doubt about that."""
+    """The file without the flaw, if there is no doubt about that. If nothing is left of it, it is to be removed."""
 
 
 @dataclass(frozen=True)
 class CleanedFile(OtherEdit):
-    """New content for the file that `key` names."""
+    """New content for the file that `key` names. Empty content removes the file."""
 
     content: bytes = field(default=b"", repr=False)
 
@@ -45,7 +46,9 @@ def find_flaws(files: Files, names: Iterable[str], configs: Iterable[Node]) -> t
 
 
 def _in_text(files: Files, name: str) -> Iterator[Flaw]:
-    if read_bytes(files, name, len(BOM_UTF8)) == BOM_UTF8:
+    if name.endswith(".jinja") and files.has(name) and not (read_text(files, name) or "").strip():
+        yield Flaw(name, EMPTY, b"")
+    elif read_bytes(files, name, len(BOM_UTF8)) == BOM_UTF8:
         yield Flaw(name, BOM, (read_bytes(files, name) or b"").removeprefix(BOM_UTF8))
     if name.endswith("merges.txt") and "\n\n" in (read_text(files, name) or ""):
         lines = (read_bytes(files, name) or b"").splitlines(keepends=True)

@@ -48,7 +48,7 @@ class Draft:
         if isinstance(edit, EndsEdit):
             self.change_ends(edit.added, edit.dropped)
         elif isinstance(edit, CleanedFile):
-            self._texts[edit.key] = edit.content.decode()
+            self._texts[edit.key] = edit.content.decode() or None
         elif isinstance(edit, TemplateInFile):
             self._set(edit.key, ["chat_template"], edit.template)
         elif edit.key in _ROLES and value is not None:
@@ -89,7 +89,10 @@ class Draft:
             return
         self._templates = dict(templates)
         places = {name: f"{folder}additional_chat_templates/{name}.jinja" for name in {*old, *templates}}
-        places["default"] = f"{folder}chat_template.jinja"
+        if not self._text(
+            f"{folder}additional_chat_templates/default.jinja"
+        ):  # transformers prefers that file to the usual one.
+            places["default"] = f"{folder}chat_template.jinja"
         keeps_its_own = self._case.facts.by_processor and not self._case.facts.has_chosen_template
         holders = [folder + name for name in (_SETTINGS, *(() if keeps_its_own else PROCESSOR_FILES))]
         inline = [file for file in holders if self._document(file)["chat_template"]]

@@ -1,7 +1,6 @@
 """What a complete copy of a source folder or a hub repository holds."""
 
 import os
-import stat
 from collections import deque
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -11,6 +10,7 @@ from endmark.errors import SourceError, reason
 from endmark.read.locate.hub import Repository
 from endmark.read.locate.location import real
 from endmark.read.source.files import Files, Folder
+from endmark.read.source.modules import read_modules
 from endmark.text import excerpt
 
 _NOT_THE_MODELS = (".git", ".cache")
@@ -46,6 +46,11 @@ class Listing:
     links: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
 
+    @property
+    def links_out(self) -> list[str]:
+        """The links that lead out of the copy, to a folder that holds the model or the copy."""
+        return [name for name, destination in self.links.items() if Path(destination).is_absolute()]
+
 
 def is_read_by_loaders(name: str) -> bool:
     return any(fnmatch(PurePosixPath(name).name, pattern) for pattern in _READ_BY_LOADERS)
@@ -56,7 +61,9 @@ def list_copy(files: Files, target: Path) -> Listing:
         return _of_repository(files)
     assert isinstance(files, Folder)
     try:
-        return _of_folder(files.root, target)
+        listing = _of_folder(files.root, target)
+        _refuse_dangling_links(files, listing.left_out)
+        return listing
     except OSError as error:
         raise SourceError(f"{files.name}: cannot read {error.filename}: {reason(error)}") from error
 
@@ -94,17 +101,17 @@ def _of_folder(root: Path, target: Path) -> Listing:
             copied[origin], listing.folders[str(name)] = name, origin
             for path in sorted((root / name).iterdir()):
                 if not path.is_dir():
-                    _add_file(listing, path, str(name / path.name))
+                    (listing.files if path.is_file() else listing.left_out).append(str(name / path.name))
                 elif path.name not in _NOT_THE_MODELS:
                     (waiting.append if path.is_symlink() else waiting.appendleft)(name / path.name)
     return listing
 
 
-def _add_file(listing: Listing, path: Path, name: str) -> None:
-    if path.exists():
-        (listing.files if stat.S_ISREG(path.stat().st_mode) else listing.left_out).append(name)
-    elif is_read_by_loaders(name):
-        missing = excerpt(str(path.readlink()), 200)
-        raise SourceError(f"{path} is a link to {missing}, which does not exist, so a copy would be incomplete")
-    else:
-        listing.left_out.append(name)
+def _refuse_dangling_links(folder: Folder, left_out: list[str]) -> None:
+    """A dangling link to a log does no harm, but one to weights, settings, a module or the model's code does."""
+    needed = {"additional_chat_templates", *(module.folder.partition("/")[0] for module in read_modules(folder))}
+    for name in left_out:
+        path, is_code = folder.root / name, name.endswith(".py") and "/" not in name
+        if not path.exists() and (is_read_by_loaders(name) or is_code or name in needed):
+            missing = excerpt(str(path.readlink()), 200)
+            raise SourceError(f"{path} is a link to {missing}, which does not exist, so a copy would be incomplete")

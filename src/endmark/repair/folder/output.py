@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -41,7 +41,7 @@ def write_folder(
     target: Path,
     progress: Progress | None,
 ) -> list[str]:
-    """Gives the names that were left out. Weights are never linked: training on the copy must not change them."""
+    """Gives notes on what was not copied. Weights are never linked: training on the copy must not change them."""
     target = real(target)
     partial = target.with_name(f".endmark-{os.urandom(4).hex()}.partial")
     listing = list_copy(files, target)
@@ -51,8 +51,13 @@ def write_folder(
         parents = map(str, reversed(PurePosixPath(name).parents))
         listing.folders |= {each: None for each in parents if each not in listing.folders and each not in listing.links}
     try:
-        _refuse_leftovers(listing, [*kept, *new], target)
+        refuse_leftovers(target, listing.folders, {*kept, *new, *listing.links})
         originals = {name: path for name in kept if (path := files.path(name))}
+        if unreached := sorted(writers.keys() - set(map(real, originals.values()))):
+            raise WriteError(
+                f"{unreached[0]} needs a repair, but lies in a folder that a copy to {target} leaves out; "
+                "name another output folder, or name the source's config.json to repair the source alone"
+            )
         require_space(target, sum(path.stat().st_size for path in originals.values()))
         for name, origin in listing.folders.items():
             (partial / name).mkdir(0o700 if origin else 0o777)
@@ -82,7 +87,13 @@ def write_folder(
         raise WriteError(f"{target}: cannot write: {reason(error)}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return listing.left_out
+    return _notes(files, listing)
+
+
+def _notes(files: Files, listing: Listing) -> list[str]:
+    cause = "dangling links or special files" if isinstance(files, Folder) else "weights in other formats"
+    named = {f"Not copied ({cause})": listing.left_out, "Kept as links to a parent folder": listing.links_out}
+    return [f"{heading}: {listed(names)}." for heading, names in named.items() if names]
 
 
 def _create(path: Path, like: Path | None) -> BinaryIO:
@@ -106,18 +117,17 @@ def _take_permissions(path: Path, like: Path | None, at_least: int) -> None:
         path.chmod(mode | at_least)
 
 
-def _refuse_leftovers(listing: Listing, written: list[str], target: Path) -> None:
-    """With --force, whatever is in the target and is not overwritten stays there."""
-    names = {*written, *listing.links}
-    folders = [name for name in {*listing.folders, "additional_chat_templates"} if (target / name).is_dir()]
-    held = (str(PurePosixPath(folder, path.name)) for folder in folders for path in (target / folder).iterdir())
+def refuse_leftovers(target: Path, folders: Collection[str], names: Collection[str]) -> None:
+    """With --force, whatever is in the target and is not overwritten by one of `names` stays there."""
+    existing = [name for name in {*folders, "additional_chat_templates"} if (target / name).is_dir()]
+    held = (str(PurePosixPath(folder, path.name)) for folder in existing for path in (target / folder).iterdir())
     if stale := sorted(name for name in held if name not in names and is_read_by_loaders(name)):
         raise WriteError(
             f"{target}: {listed(stale)} {'is' if len(stale) == 1 else 'are'} no part of this model, but would be "
             "loaded with it; remove that, or name another folder"
         )
-    for name in listing.folders:
-        if not real(target / name).is_relative_to(target):
+    for name in folders:
+        if not real(target / name).is_relative_to(real(target)):
             raise WriteError(f"{target / name} is a link to a folder elsewhere")
         if os.path.lexists(target / name) and not (target / name).is_dir():
             raise WriteError(f"{target / name} is in the way of a folder")
@@ -128,11 +138,24 @@ def _refuse_leftovers(listing: Listing, written: list[str], target: Path) -> Non
 
 def _merge(partial: Path, target: Path, listing: Listing, written: list[str]) -> None:
     for name in listing.folders:
-        mode = stat.S_IMODE((partial / name).stat().st_mode)
-        (target / name).mkdir(mode, exist_ok=True)
-        with suppress(PermissionError):
-            (target / name).chmod(stat.S_IMODE((target / name).stat().st_mode) & (mode | 0o7000))
+        if (target / name).is_dir():
+            _keep_private(partial / name, target / name)
+        else:
+            (target / name).mkdir(0o700)
+            _take_permissions(target / name, partial / name, at_least=0o700)
     # A file that was reached by two names has moved with the first.
     for name in (*written, *listing.links):
         if os.path.lexists(partial / name):
             (partial / name).replace(target / name)
+
+
+def _keep_private(staged: Path, existing: Path) -> None:
+    """An existing folder keeps its mode. So what goes into it is closed to those who could not enter the original."""
+    ours, theirs = staged.stat(), existing.stat()
+    if (ours.st_mode, ours.st_gid) == (theirs.st_mode, theirs.st_gid):
+        return
+    closed = (0 if ours.st_mode & stat.S_IXGRP else stat.S_IRWXG) | (0 if ours.st_mode & stat.S_IXOTH else stat.S_IRWXO)
+    for path in staged.iterdir():
+        if not path.is_symlink():
+            with suppress(PermissionError):  # A file system without modes.
+                path.chmod(stat.S_IMODE(path.stat().st_mode) & ~closed)
