@@ -1,7 +1,6 @@
 """The tokenizer that a model needs: the user's, its source's, or as much as a well-known vocabulary tells."""
 
 from dataclasses import replace
-from difflib import get_close_matches
 
 from endmark.contract.merging import unreachable
 from endmark.contract.splitting import partings
@@ -100,9 +99,11 @@ def _chosen_pre(stated: Metadata) -> str:
     if not reads_pre(stated, NEWEST):
         model = excerpt(stated.text(keys.TOKENIZER_MODEL))
         raise UsageError(f'--set pre: llama.cpp reads it only for a BPE tokenizer, and this one is "{model}"')
-    if name == "default":
+    if name == DEFAULT:
         raise UsageError("--set pre: default is llama.cpp's fallback for a missing name; give the model's own")
     if name not in names:
-        close = get_close_matches(name[:80].lower(), names.keys() - {"default"}) or ["llama-bpe", "qwen2", "gpt-2"]
+        from difflib import get_close_matches
+
+        close = get_close_matches(name[:80].lower(), names.keys() - {DEFAULT}) or ["llama-bpe", "qwen2", "gpt-2"]
         raise UsageError(f"--set pre: llama.cpp has no pre-tokenizer called {excerpt(name)}; try {' or '.join(close)}")
     return name
