@@ -9,9 +9,9 @@ from pathlib import Path
 from measure import ENDMARK, once, side_by_side
 
 import endmark
-from endmark.read.gguf.metadata import Edit
-from endmark.read.gguf.values import int32_array, string, uint32
-from endmark.read.gguf.writer import encode_header
+from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.values import int32_array, string, uint32
+from endmark.formats.gguf.writer import encode_header
 from support.headers import NORMAL, chatml
 from support.real_models import llama_cpp_sources
 from support.sources import write_json

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from endmark.rules.catalogue import RULES
+from endmark.checks.catalogue import RULES
 
 INTRODUCTION = """\
 # Rules

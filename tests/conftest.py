@@ -16,7 +16,7 @@ import jinja2.sandbox  # noqa: F401
 
 pytest.register_assert_rewrite("support")
 
-from endmark.read.template import process  # noqa: E402
+from endmark.formats.template import process  # noqa: E402
 from support.bench import Bench  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from endmark.api.fixing import fix, undo
     from endmark.api.repairs import Repair
     from endmark.api.reports import Report
-    from endmark.contract.terms import Contract, Evidence
+    from endmark.checks.findings import Finding, Skipped
+    from endmark.contract.values import Contract, Evidence
     from endmark.errors import EndmarkError
-    from endmark.rules.findings import Finding, Skipped
 
 __all__ = [
     "Change",
@@ -47,9 +47,9 @@ _MODULES = {
     "endmark.api.exporting": ("export", "for_transformers"),
     "endmark.api.fixing": ("fix", "undo"),
     "endmark.api.repairs": ("Repair",),
-    "endmark.contract.terms": ("Contract", "Evidence"),
+    "endmark.contract.values": ("Contract", "Evidence"),
     "endmark.errors": ("EndmarkError",),
-    "endmark.rules.findings": ("Finding", "Skipped"),
+    "endmark.checks.findings": ("Finding", "Skipped"),
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelled name for one of these.

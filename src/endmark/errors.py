@@ -1,13 +1,14 @@
 """Errors for unusable input. A readable model with wrong metadata is a finding, never an error."""
 
-from endmark.text import printable
+from endmark.advice import Advice, Command
 
 
 class EndmarkError(Exception):
     """The input or the call is unusable. The message is one printable line that names the cause."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(printable(message))
+    def __init__(self, *message: str | Command | Advice) -> None:
+        self.message = Advice(*message)
+        super().__init__(str(self.message))
 
 
 class ModelError(EndmarkError):

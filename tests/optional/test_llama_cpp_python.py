@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import endmark
-from endmark.profiles.builds import NEWEST
+from endmark.engines.llama_cpp.builds import NEWEST
 from support.engines import CACHE, vocabulary_oracle
 from support.profiles import compare, compare_generated
 from support.real_models import SMOL, converted, llama_cpp_sources, never_stopping_smol, rewrite

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, ProcessorMixin
 
 import endmark
-from endmark.contract.splitting import TEXTS
-from endmark.read.gguf.values import string
+from endmark.contract.pre_tokenization import TEXTS
+from endmark.formats.gguf.values import string
 from support import sweep
 from support.bench import found
 from support.command import run

@@ -11,9 +11,9 @@ import pytest
 from gguf import GGUFValueType as T
 
 import endmark
-from endmark.read.locate.records import record_path
-from endmark.read.template.probes import probes
-from endmark.read.template.render import render_go_probes
+from endmark.formats.template.probes import probes
+from endmark.formats.template.render import render_go_probes
+from endmark.locate.records import record_path
 from support.command import ENDMARK, assert_refused, run
 from support.engines import CACHE, llama_cpp, llama_server, ollama
 from support.headers import never_stops

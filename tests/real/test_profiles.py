@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import endmark
-from endmark.profiles.builds import BUILDS
+from endmark.engines.llama_cpp.builds import BUILDS
 from support import engines, real_models
 from support.headers import Model, healthy_chat
 from support.profiles import compare, compare_generated

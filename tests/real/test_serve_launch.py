@@ -7,7 +7,7 @@ import pytest
 
 from endmark.backends.embedded import Embedded
 from endmark.errors import WrongResults
-from endmark.read.models import load_one
+from endmark.locate.loader import load_one
 from endmark.serve.requests import Chat
 from support.command import assert_refused, run
 from support.engines import endmark_server, free_port, llama_cpp, running
@@ -58,7 +58,7 @@ def test_ids_pre_and_the_template_are_cured_without_a_copy(engine, tmp_path, mon
 
 
 def test_token_types_are_cured_in_one_cached_copy(tmp_path, monkeypatch, cache):
-    types = load_one(scripted(), None, None, None).reading.metadata.vocabulary.types
+    types = load_one(scripted(), None, None, None).loaded.metadata.vocabulary.types
     model = tmp_path / "m.gguf"
     shutil.copy(scripted(values={TYPES: [types[0], 1, 1, *types[3:]]}), model)
     before = model.read_bytes()

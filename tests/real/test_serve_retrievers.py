@@ -17,7 +17,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import endmark
-from endmark.resolve.families import DEFAULT_INSTRUCTION, FAMILIES
+from endmark.models.families import DEFAULT_INSTRUCTION, FAMILIES
 from support import real_models
 from support.command import assert_refused, run, run_json
 from support.engines import llama_server

@@ -10,8 +10,8 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
 
-from endmark.read.models import load_one
-from endmark.serve.retrieve.weights.tokenizer import source_tokenizer
+from endmark.locate.loader import load_one
+from endmark.serve.retrieve.weights.hf_tokenizer import source_tokenizer
 from support.command import assert_refused
 from support.engines import llama_server
 from support.real_models import MINILM, SMOL, converted, snapshot
@@ -163,7 +163,7 @@ def test_modernberts_head_follows_the_file(tmp_path):
 )
 def test_tokenizer_config_overrules_as_in_transformers(tmp_path, repo, settings):
     source, text = variant(snapshot(repo), tmp_path / "source", tokenizer_config=settings), "Hello Été 委员"
-    tokenizer = source_tokenizer(load_one(converted(repo), source, None, None).reading.source, parse_special=False)
+    tokenizer = source_tokenizer(load_one(converted(repo), source, None, None).loaded.source, parse_special=False)
     assert tokenizer.encode([text]) == [AutoTokenizer.from_pretrained(source)(text, add_special_tokens=False).input_ids]
 
 

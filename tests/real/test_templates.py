@@ -5,7 +5,7 @@ import re
 import pytest
 
 import endmark
-from endmark.read.template.render import render_probes
+from endmark.formats.template.render import render_probes
 from support.headers import CONTROL, USER_DEFINED, Model
 from support.real_models import llama_cpp_sources
 

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 import endmark
-from endmark.contract.splitting import TEXTS
-from endmark.read.gguf.values import string
+from endmark.contract.pre_tokenization import TEXTS
+from endmark.formats.gguf.values import string
 from support import real_models, sweep
 from support.real_models import converted, snapshot
 from support.runnable import runnable

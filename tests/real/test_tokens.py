@@ -5,7 +5,7 @@ import json
 import pytest
 
 import endmark
-from endmark.read.gguf.values import string
+from endmark.formats.gguf.values import string
 from support import sweep
 from support.command import assert_refused, run, run_json
 from support.engines import engine_choice, llama_server

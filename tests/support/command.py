@@ -82,7 +82,7 @@ def _run_forked(words, env, cwd):
 def _import_ahead(words, env):
     """Once here, and not again in every fork."""
     if words and words[0].isalpha() and importlib.util.find_spec(command := f"endmark.cli.{words[0]}"):
-        for module in command, "endmark.read.source.reader", "endmark.read.template.dialect":
+        for module in command, "endmark.formats.hf.source", "endmark.formats.template.dialect":
             importlib.import_module(module)
     if "HF_ENDPOINT" in env:
         _import_the_hubs_client()

@@ -3,10 +3,10 @@
 import random
 
 import endmark
-from endmark.profiles.builds import NEWEST
-from endmark.profiles.loader import load
-from endmark.read.gguf.metadata import Metadata
-from endmark.read.gguf.reader import read_header
+from endmark.engines.llama_cpp.builds import NEWEST
+from endmark.engines.llama_cpp.vocab import load
+from endmark.formats.gguf.metadata import Metadata
+from endmark.formats.gguf.reader import read_header
 from support.headers import CONTROL, NORMAL, ORDINARY, USER_DEFINED, Model
 
 NAMES = sorted(

@@ -1,9 +1,9 @@
 """Copies of a GGUF's header with some keys changed, written quickly."""
 
-from endmark.read.gguf.metadata import Edit
-from endmark.read.gguf.reader import read_header
-from endmark.read.gguf.values import Value, ValueType
-from endmark.read.gguf.writer import encode_header
+from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.reader import read_header
+from endmark.formats.gguf.values import Value, ValueType
+from endmark.formats.gguf.writer import encode_header
 
 PREFIX = "tokenizer.ggml."
 

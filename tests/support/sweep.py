@@ -16,9 +16,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import endmark
-from endmark.contract.splitting import EVERYDAY_TEXTS
-from endmark.read.gguf.values import Value, ValueType, boolean, string, uint32
-from endmark.read.source.reader import read_source
+from endmark.contract.pre_tokenization import EVERYDAY_TEXTS
+from endmark.formats.gguf.values import Value, ValueType, boolean, string, uint32
+from endmark.formats.hf.source import read_source
 from support.headers import CONTROL, NORMAL, finish
 from support.real_models import FLAN, MINILM, SMOL, cached, converted, snapshot
 from support.spoiling import PREFIX, Original, strings
@@ -131,7 +131,7 @@ def spoilings(original):
     yield from ((f"{name}: added", name, value) for name, value in _ABSENT_KEYS.items() if name not in original)
 
 
-@patch("endmark.read.source.reader.read_source", cache(read_source))
+@patch("endmark.formats.hf.source.read_source", cache(read_source))
 def sweep(model, folder, build=EMBEDDED):
     """The counts, and a line for each broken promise."""
     path, source = healthy(model, folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from endmark.read.gguf.reader import read_header
+from endmark.formats.gguf.reader import read_header
 from support.engines import CACHE
 from support.headers import finish
 from support.real_models import BERT_CASED, ROBERTA, SMOL, cached, convert, converted, snapshot

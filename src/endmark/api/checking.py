@@ -7,18 +7,18 @@ from dataclasses import replace
 from itertools import chain
 
 from endmark.api.reports import Report, joined, left_alone, report_of
-from endmark.contract.sides import Side
+from endmark.checks import files, quantizations
+from endmark.checks.diagnose import diagnose
+from endmark.checks.findings import Skipped
+from endmark.checks.model import ResolvedModel
+from endmark.checks.sources import source_not_checked
+from endmark.contract.diff import Side
+from endmark.engines.registry import DEFAULT, checked_engines, engines_for
 from endmark.errors import EndmarkError, NotAModel, RepairInterrupted
-from endmark.profiles.registry import DEFAULT, checked_engines, engines_for
-from endmark.read.locate.names import Found, find_all, find_installed, find_with_source, name_of, only_one, source_among
-from endmark.read.models import Loader, Name
-from endmark.read.overrides import Overrides
+from endmark.formats.gguf.overrides import Overrides
+from endmark.locate.loader import Loader, Name
+from endmark.locate.names import Found, find_all, find_installed, find_with_source, name_of, only_one, source_among
 from endmark.repair.copy import Progress
-from endmark.resolve.case import Case
-from endmark.rules import files, fleet
-from endmark.rules.diagnose import diagnose
-from endmark.rules.findings import Skipped
-from endmark.rules.sources import source_not_checked
 
 
 def check(
@@ -67,14 +67,18 @@ def check_all(
         try:
             if isinstance(found, tuple):
                 raise found[1]
-            reports[name], case = _check(found, loader.for_source_beside() if name in beside else loader, chosen)
-            if case and len(distinct) > 1 and name not in beside and (identity := fleet.identity(case)):
-                sides[identity][name] = Side.of(case.needed, case.view(DEFAULT).applied, case.vocabulary).lightened()
+            reports[name], resolved = _check(found, loader.for_source_beside() if name in beside else loader, chosen)
+            if resolved and len(distinct) > 1 and name not in beside and (identity := quantizations.identity(resolved)):
+                sides[identity][name] = Side.of(
+                    resolved.needed, resolved.view(DEFAULT).applied, resolved.vocabulary
+                ).lightened()
         except EndmarkError as error:
             reports[name] = Report(model=name, findings=(files.finding_for(error),))
         if progress:
             progress(len(reports), len(distinct))
-    for name, finding in (each for group in sides.values() for each in fleet.disagreements(group, bool(source))):
+    for name, finding in (
+        each for group in sides.values() for each in quantizations.disagreements(group, bool(source))
+    ):
         findings = sorted((*reports[name].findings, finding), key=lambda item: item.rank)
         reports[name] = replace(reports[name], findings=tuple(findings))
     for argument, group in by_argument.items():
@@ -84,12 +88,12 @@ def check_all(
     return [replace(each, skipped=tuple(s for s in each.skipped if s not in checked)) for each in reports.values()]
 
 
-def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Report, Case | None]:
+def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Report, ResolvedModel | None]:
     try:
         model = loader.load(found)
     except NotAModel as error:
         return Report(model=found.name, skipped=(Skipped("all", error.cause),)), None
     except RepairInterrupted as error:
         return Report(model=found.name, findings=(files.finding_for(error),)), None
-    case = Case(model.reading)
-    return report_of(model.name, diagnose(case, engines_for(case.facts, chosen))), case
+    resolved = ResolvedModel(model.loaded)
+    return report_of(model.name, diagnose(resolved, engines_for(resolved.facts, chosen))), resolved

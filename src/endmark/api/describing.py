@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from endmark.contract.terms import Contract, Evidence, Kind, named_ids, plain
+from endmark.checks.model import ResolvedModel
+from endmark.contract.values import Contract, Evidence, Kind, named_ids, plain
+from endmark.engines.registry import PROFILES
 from endmark.errors import NotAModel
-from endmark.profiles.registry import PROFILES
-from endmark.read.gguf import keys
-from endmark.read.models import Name, load_one
-from endmark.read.overrides import Overrides
-from endmark.read.source.tasks import not_handled
-from endmark.resolve.case import Case
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.overrides import Overrides
+from endmark.formats.hf.tasks import not_handled
+from endmark.locate.loader import Name, load_one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,20 +35,20 @@ def show(
     model: Name, *, source: Name | None = None, overrides: Overrides | None = None, revision: str | None = None
 ) -> Description:
     """Resolve a model's contract, and set every engine's reading beside it."""
-    loaded = load_one(model, source, overrides, revision)
-    case = Case(loaded.reading)
+    located = load_one(model, source, overrides, revision)
+    resolved = ResolvedModel(located.loaded)
     # Any other encoder can still be run for its vectors.
-    if case.other_task and case.kind != "embedding":
-        raise NotAModel(loaded.name, not_handled(case.other_task))
-    views = [case.view(name) for name in PROFILES]
-    ids = named_ids(case.needed).union(*(named_ids(view.applied) for view in views))
+    if resolved.other_task and resolved.kind != "embedding":
+        raise NotAModel(located.name, not_handled(resolved.other_task))
+    views = [resolved.view(name) for name in PROFILES]
+    ids = named_ids(resolved.needed).union(*(named_ids(view.applied) for view in views))
     return Description(
-        model=loaded.name,
-        kind=case.kind,
-        contract=plain(case.needed),
-        evidence={name: said for name, said in case.needed.evidence.items() if name != "dense_layers"},
+        model=located.name,
+        kind=resolved.kind,
+        contract=plain(resolved.needed),
+        evidence={name: said for name, said in resolved.needed.evidence.items() if name != "dense_layers"},
         engines={view.name: plain(view.applied) for view in views},
         unknown_engines={view.name: view.unknown for view in views if view.unknown},
-        tokens={token: case.vocabulary.text(token) for token in sorted(ids) if token in case.vocabulary},
-        source_hint=None if case.source else case.metadata.text(keys.BASE_MODEL_URL) or None,
+        tokens={token: resolved.vocabulary.text(token) for token in sorted(ids) if token in resolved.vocabulary},
+        source_hint=None if resolved.source else resolved.metadata.text(keys.BASE_MODEL_URL) or None,
     )

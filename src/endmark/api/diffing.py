@@ -4,15 +4,15 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from endmark.contract.sides import Side, changes_between
-from endmark.contract.terms import contract_document, plain
+from endmark.checks.model import ResolvedModel
+from endmark.contract.diff import Side, changes_between
+from endmark.contract.values import contract_document, plain
+from endmark.engines.registry import PROFILES, checked_engines, engines_for
 from endmark.errors import UsageError
-from endmark.profiles.registry import PROFILES, checked_engines, engines_for
-from endmark.read.locate.location import Location
-from endmark.read.locate.names import find_one
-from endmark.read.models import Loader, Name
-from endmark.read.overrides import Overrides
-from endmark.resolve.case import Case
+from endmark.formats.gguf.overrides import Overrides
+from endmark.locate.loader import Loader, Name
+from endmark.locate.location import Location
+from endmark.locate.names import find_one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,16 +40,18 @@ def diff(
     chosen = checked_engines([engine] if engine else [])
     found = [find_one(os.fspath(name), revision) for name in (a, b)]
     plain_loader, loader = Loader([a, b], None, overrides, revision), Loader([a, b], source, overrides, revision)
-    cases = [Case((loader if isinstance(each, Location) else plain_loader).load(each).reading) for each in found]
+    cases = [
+        ResolvedModel((loader if isinstance(each, Location) else plain_loader).load(each).loaded) for each in found
+    ]
     # By default, what runs an Ollama model if there is one, or else a GGUF, or else the folders.
-    leading = min(cases, key=lambda case: (case.facts.packaging is None, case.facts.predicted))
+    leading = min(cases, key=lambda resolved: (resolved.facts.packaging is None, resolved.facts.is_hf_folder))
     engines = engines_for(leading.facts, chosen)
-    unknown = {name: reason for name in engines for case in cases if (reason := case.view(name).unknown)}
+    unknown = {name: reason for name in engines for resolved in cases if (reason := resolved.view(name).unknown)}
     if len(unknown) == len(engines):
         raise UsageError(f"{engines[0]} cannot compare them: {unknown[engines[0]]}")
     changes: dict[str, Change] = {}
     for name in (name for name in engines if name not in unknown):
-        sides = [_side(case, name) for case in cases]
+        sides = [_side(resolved, name) for resolved in cases]
         values = [contract_document(side.applied) for side in sides]
         for aspect, *words in changes_between(*sides):
             first, second = (document.get(aspect, said) for document, said in zip(values, words, strict=True))
@@ -59,12 +61,12 @@ def diff(
     return list(changes.values())
 
 
-def _side(case: Case, engine: str) -> Side:
-    applied, needed = case.view(engine).applied, case.needed
-    if not case.facts.predicted or PROFILES[engine].runs_sources:
-        return Side.of(needed, applied, case.vocabulary)
+def _side(resolved: ResolvedModel, engine: str) -> Side:
+    applied, needed = resolved.view(engine).applied, resolved.needed
+    if not resolved.facts.is_hf_folder or PROFILES[engine].runs_sources:
+        return Side.of(needed, applied, resolved.vocabulary)
     # A folder stands for a faultless conversion of it, in which the engine still finds its own further stops.
-    faulty = case.differences(engine).tokens("stop", "text", "mid-turn")
+    faulty = resolved.differences(engine).tokens("stop", "text", "mid-turn")
     meant = replace(plain(needed), stop=tuple(sorted({*needed.stop, *applied.stop}.difference(faulty))))
     applied = replace(applied, **vars(meant), dense_layers=needed.dense_layers, splits=lambda _: False)
-    return Side.of(needed, applied, case.vocabulary)._replace(is_authority=True)
+    return Side.of(needed, applied, resolved.vocabulary)._replace(is_authority=True)

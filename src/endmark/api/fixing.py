@@ -8,17 +8,17 @@ from pathlib import Path
 from endmark.api.gguf_repairs import fix_gguf, fix_gguf_to, own_file
 from endmark.api.repairs import Repair
 from endmark.api.reports import left_alone
+from endmark.checks.sources import source_not_checked
+from endmark.engines.registry import checked_engines
 from endmark.errors import ModelError, UsageError
-from endmark.profiles.registry import checked_engines
-from endmark.read.locate.folders import walk
-from endmark.read.locate.location import Location, has_beside, real
-from endmark.read.locate.names import Found, find_one, find_with_source, only_one
-from endmark.read.models import Loader, Name
-from endmark.read.overrides import Overrides
-from endmark.read.source.files import Folder
-from endmark.read.wishes import Wishes
+from endmark.formats.gguf.overrides import Overrides
+from endmark.formats.hf.files import Folder
+from endmark.locate.fix_options import FixOptions
+from endmark.locate.folders import walk
+from endmark.locate.loader import Loader, Name
+from endmark.locate.location import Location, has_beside, real
+from endmark.locate.names import Found, find_one, find_with_source, only_one
 from endmark.repair.copy import Progress
-from endmark.rules.sources import source_not_checked
 
 
 def fix(
@@ -45,7 +45,7 @@ def fix(
         raise UsageError("choose one of -o and --in-place")
     chosen, name, target = checked_engines(engines), os.fspath(model), None if output is None else Path(output)
     beside, found = find_with_source(name, revision)
-    loader = Loader([model], source, overrides, revision, Wishes(template, lenient, from_model, force))
+    loader = Loader([model], source, overrides, revision, FixOptions(template, lenient, from_model, force))
     skipped = left_alone(name)
     if isinstance(beside, Folder) and not (target and target.suffix.lower() == ".gguf"):
         from endmark.api.folders import fix_folder_and_ggufs
@@ -101,7 +101,7 @@ def undoable(name: str) -> list[Found]:
 
 def undo_found(found: Found, progress: Progress | None) -> None:
     from endmark.api.folders import undo_folder
-    from endmark.repair.in_place import locked
+    from endmark.repair.gguf.in_place import locked
 
     if isinstance(found, Location):
         with locked(own_file(found)) as file:

@@ -5,26 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.gguf_repairs import fix_gguf, plan_gguf, repair_of
-from endmark.api.launch_flags import launch_flags
 from endmark.api.repairs import Repair
 from endmark.api.reports import joined, report_of
+from endmark.checks.diagnose import diagnose
+from endmark.checks.model import ResolvedModel
+from endmark.engines.registry import engines_for
 from endmark.errors import InPlaceRefused, NotAModel
-from endmark.profiles.registry import engines_for
-from endmark.read.gguf.edits import changes
-from endmark.read.gguf.metadata import Edit
-from endmark.read.locate.location import Location, real
-from endmark.read.locate.names import Failure, Found
-from endmark.read.models import Loader
-from endmark.read.source.files import Files, Folder, read_bytes
-from endmark.read.source.overlay import overlaid
+from endmark.formats.gguf.edits import changes
+from endmark.formats.gguf.metadata import Edit
+from endmark.formats.hf.files import Files, Folder, read_bytes
+from endmark.formats.hf.overlay import overlaid
+from endmark.locate.loader import Loader
+from endmark.locate.location import Location, real
+from endmark.locate.names import Failure, Found
 from endmark.repair.copy import Progress
 from endmark.repair.folder.contents import new_contents
 from endmark.repair.folder.diff import unified_diff
 from endmark.repair.folder.in_place import locked
 from endmark.repair.folder.output import refuse_target, write_folder
-from endmark.repair.output import header_writer
-from endmark.resolve.case import Case
-from endmark.rules.diagnose import diagnose
+from endmark.repair.gguf.output import header_writer
+from endmark.repair.launch_flags import launch_flags
 
 _Contents = dict[str, bytes | None]
 
@@ -66,7 +66,7 @@ def fix_folder_and_ggufs(
                 model = loader.load(
                     replace(gguf, neighbours=repaired) if gguf.neighbours == Folder(folder.root) else gguf
                 )
-                plan = plan_gguf(model.reading, chosen)
+                plan = plan_gguf(model.loaded, chosen)
                 repairs.append(repair_of(gguf, plan, None, []))
                 models.append(gguf)
                 if output is not None and plan.edits:
@@ -109,21 +109,21 @@ def undo_folder(root: Path) -> None:
 
 def _planned(files: Files, loader: Loader, chosen: tuple[str, ...], is_dry: bool) -> tuple[Repair, _Contents]:
     """Makes one finding's edits at a time and reads the result, so that `after` is what the files really say."""
-    first = Case(loader.load(files).reading)
+    first = ResolvedModel(loader.load(files).loaded)
     engines = engines_for(first.facts, chosen)
     before = diagnose(first, engines)
     contents: _Contents = {}
     made: list[Edit] = []
     tried: list[tuple[Edit, ...]] = []
-    wishes = changes(first.metadata, (*first.facts.asked, *first.facts.overrides))
+    fix_options = changes(first.metadata, (*first.facts.asked, *first.facts.overrides))
     while True:
         with overlaid(files, contents) as repaired:
-            after = diagnose(Case(loader.load(repaired).reading), engines) if contents else before
-            step = next((edits for edits in (wishes, *after.repairs) if edits not in tried), None)
+            after = diagnose(ResolvedModel(loader.load(repaired).loaded), engines) if contents else before
+            step = next((edits for edits in (fix_options, *after.repairs) if edits not in tried), None)
             if step is None:
                 break
             tried.append(step)
-            changed = new_contents(after.case, step)
+            changed = new_contents(after.model, step)
         made += step if changed else ()
         contents |= changed
     contents = {name: new for name, new in contents.items() if new != read_bytes(files, name)}
@@ -133,6 +133,6 @@ def _planned(files: Files, loader: Loader, chosen: tuple[str, ...], is_dry: bool
         after=report_of(files.name, after),
         engines=engines,
         diff="\n".join(unified_diff(files, contents)),
-        launch_flags=launch_flags(first, after.case, made, engines) if is_dry else {},
+        launch_flags=launch_flags(first, after.model, made, engines) if is_dry else {},
     )
     return repair, contents

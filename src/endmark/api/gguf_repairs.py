@@ -5,18 +5,18 @@ from pathlib import Path
 
 from endmark.api.repairs import Repair
 from endmark.api.reports import report_of
+from endmark.checks.model import ResolvedModel
+from endmark.engines.registry import DEFAULT, engines_for
 from endmark.errors import InPlaceRefused, OllamaBlob
-from endmark.profiles.registry import DEFAULT, engines_for
-from endmark.read.gguf.metadata import NewTensor
-from endmark.read.locate.location import LocalPart, Location
-from endmark.read.locate.ollama_model import OllamaModel
-from endmark.read.models import Loader
-from endmark.read.reading import PackagingEdit, Reading
+from endmark.formats.gguf.metadata import NewTensor
+from endmark.formats.loaded_model import LoadedModel, ModelfileEdit
+from endmark.formats.ollama.manifest import OllamaModel
+from endmark.locate.loader import Loader
+from endmark.locate.location import LocalPart, Location
 from endmark.repair.copy import Progress
+from endmark.repair.gguf.output import output_paths, write_output
 from endmark.repair.modelfile import losses
-from endmark.repair.output import output_paths, write_output
 from endmark.repair.plan import Plan, plan_repair
-from endmark.resolve.case import Case
 from endmark.text import shell_command
 
 
@@ -26,11 +26,11 @@ def fix_gguf_to(
     paths = output_paths(location, output, force)
     if not location.missing:
         location = replace(location, parts=tuple(part.fetched() for part in location.parts))
-    loaded = loader.load(location)
-    plan = plan_gguf(loaded.reading, chosen)
+    located = loader.load(location)
+    plan = plan_gguf(located.loaded, chosen)
     if location.ollama:
-        loaded = loaded._replace(location=replace(location, ollama=_repackaged(location.ollama, plan)))
-    write_output(loaded, plan.edits, paths, force, progress)
+        located = located._replace(location=replace(location, ollama=_repackaged(location.ollama, plan)))
+    write_output(located, plan.edits, paths, force, progress)
     notes = []
     if len(location.parts) > 1:
         notes.append(f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}.")
@@ -44,34 +44,34 @@ def fix_gguf(
 ) -> Repair:
     """A dry run, or a repair in place."""
     if not in_place:
-        from endmark.api.launch_flags import launch_flags
+        from endmark.repair.launch_flags import launch_flags
 
-        plan = plan_gguf(reading := loader.load(location).reading, chosen)
-        flags = launch_flags(plan.before.case, plan.after.case, plan.edits, engines_for(reading, chosen))
+        plan = plan_gguf(loaded := loader.load(location).loaded, chosen)
+        flags = launch_flags(plan.before.model, plan.after.model, plan.edits, engines_for(loaded, chosen))
         return replace(repair_of(location, plan, None, []), launch_flags={} if location.ollama else flags)
-    from endmark.repair.in_place import locked
+    from endmark.repair.gguf.in_place import locked
 
     path = own_file(location)
     with locked(path) as file:
         notes = ["An interrupted repair was finished first."] if file.finish_interrupted(progress) else []
-        loaded = loader.load(location)
-        assert loaded.header is not None
-        plan = plan_gguf(loaded.reading, chosen)
+        located = loader.load(location)
+        assert located.header is not None
+        plan = plan_gguf(located.loaded, chosen)
         if any(isinstance(edit, NewTensor) for edit in plan.edits):
-            plan = plan_gguf(replace(loaded.reading, can_add_tensors=False), chosen)
+            plan = plan_gguf(replace(located.loaded, can_add_tensors=False), chosen)
             notes.append("The rest needs new tensors, which only a repair with -o can add.")
-        if plan.edits and file.repair(loaded.header, plan.edits, progress) == "copied":
+        if plan.edits and file.repair(located.header, plan.edits, progress) == "copied":
             cause = "could not make room in it" if file.is_unused else "cannot tell whether an engine is using it"
             notes.append(f"The system {cause}, so it was copied and renamed into place.")
     return repair_of(location, plan, path, notes + file.notes)
 
 
-def plan_gguf(reading: Reading, chosen: tuple[str, ...]) -> Plan:
-    return plan_repair(Case(reading), engines_for(reading, chosen))
+def plan_gguf(loaded: LoadedModel, chosen: tuple[str, ...]) -> Plan:
+    return plan_repair(ResolvedModel(loaded), engines_for(loaded, chosen))
 
 
 def _repackaged(model: OllamaModel, plan: Plan) -> OllamaModel:
-    for edit in (edit for edit in plan.edits if isinstance(edit, PackagingEdit)):
+    for edit in (edit for edit in plan.edits if isinstance(edit, ModelfileEdit)):
         stop, template = edit.kept(model.stop), "" if edit.drops_template else model.template
         model = model._replace(template=template, stop=stop, parameters={**model.parameters, "stop": list(stop)})
     return model
@@ -86,7 +86,7 @@ def own_file(location: Location) -> Path:
 
 
 def repair_of(location: Location, plan: Plan, output: Path | None, notes: list[str]) -> Repair:
-    before, after = plan.before.case, plan.after.case
+    before, after = plan.before.model, plan.after.model
     lost = set(before.view(DEFAULT).applied.stop) - set(after.view(DEFAULT).applied.stop)
     if before.generates and lost:
         ends = "no longer ends" if output else "would no longer end"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from endmark.read.locate.source_folders import nested_models
-from endmark.rules.diagnose import Diagnosis
-from endmark.rules.findings import Finding, Skipped
-from endmark.rules.sources import source_not_checked
+from endmark.checks.diagnose import Diagnosis
+from endmark.checks.findings import Finding, Skipped
+from endmark.checks.sources import source_not_checked
+from endmark.locate.source_folders import nested_models
 from endmark.text import listed
 
 

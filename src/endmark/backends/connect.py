@@ -18,10 +18,10 @@ from endmark.backends.process import EngineProcess
 from endmark.backends.settings import USUAL_BATCH, EngineOptions, Launch
 from endmark.backends.vllm import Vllm
 from endmark.backends.watchdog import Watchdog
+from endmark.checks.diagnose import diagnose
+from endmark.checks.model import ResolvedModel
+from endmark.engines.registry import DEFAULT
 from endmark.errors import EngineFailed, UsageError
-from endmark.profiles.registry import DEFAULT
-from endmark.resolve.case import Case
-from endmark.rules.diagnose import diagnose
 from endmark.text import excerpt
 
 # Those that we can start, in the order of choice.
@@ -51,7 +51,9 @@ def chosen_backend(options: EngineOptions) -> type[LlamaServer] | None:
 
 
 @asynccontextmanager
-async def connect(case: Case, options: EngineOptions, launch: Launch | None, name: str = "") -> AsyncIterator[Engine]:
+async def connect(
+    resolved: ResolvedModel, options: EngineOptions, launch: Launch | None, name: str = ""
+) -> AsyncIterator[Engine]:
     """`name` is the model's, by which it is found on an upstream that has several."""
     backend, process = chosen_backend(options), None
     async with AsyncExitStack() as stack:
@@ -62,12 +64,12 @@ async def connect(case: Case, options: EngineOptions, launch: Launch | None, nam
         key = process.key if process else options.upstream_key
         async with aclosing(Client(options.upstream or "", key, timeout=_SURVEY_SECONDS)) as first:
             if process and not await _start(process, first):
-                raise _cannot_load(case, process)
-            with _explained(case, process):
+                raise _cannot_load(resolved, process)
+            with _explained(resolved, process):
                 listed = await chosen_model(first, name, options.upstream_model)
                 engine = (Vllm if Vllm.is_listed_by(listed) else backend or LlamaServer)(first, launch)
-                await _require_vocabulary(engine, case, (listed.get("meta") or {}).get("n_vocab"))
-                engine.survey = await engine.surveyed(case, listed)
+                await _require_vocabulary(engine, resolved, (listed.get("meta") or {}).get("n_vocab"))
+                engine.survey = await engine.surveyed(resolved, listed)
         slots = engine.survey.slots
         engine.client = await stack.enter_async_context(aclosing(Client(first.url, key, slots and slots + 2)))
         engine.client.routed_model = first.routed_model
@@ -80,19 +82,19 @@ async def connect(case: Case, options: EngineOptions, launch: Launch | None, nam
 
 
 @contextmanager
-def _explained(case: Case, process: EngineProcess | None) -> Iterator[None]:
+def _explained(resolved: ResolvedModel, process: EngineProcess | None) -> Iterator[None]:
     try:
         yield
     except EngineError as error:
         if process:
-            raise _cannot_load(case, process) from error
+            raise _cannot_load(resolved, process) from error
         raise UsageError(f"--upstream is unusable: {error}") from error
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise UsageError("--upstream answers, but not as llama-server or vLLM does") from error
 
 
-async def _require_vocabulary(engine: Engine, case: Case, size: int | None) -> None:
-    vocabulary, needed = case.vocabulary, case.needed
+async def _require_vocabulary(engine: Engine, resolved: ResolvedModel, size: int | None) -> None:
+    vocabulary, needed = resolved.vocabulary, resolved.needed
     # A copy with segment ids has every token twice.
     if size not in (None, len(vocabulary), 2 * len(vocabulary)):
         raise UsageError(f"the engine holds another vocabulary: {size:,} tokens, not {len(vocabulary):,}")
@@ -105,8 +107,10 @@ async def _require_vocabulary(engine: Engine, case: Case, size: int | None) -> N
             raise UsageError(f"the engine holds another vocabulary: it has {theirs} for {vocabulary.describe(token)}")
 
 
-def _cannot_load(case: Case, process: EngineProcess) -> EngineFailed:
-    causes = "; ".join(f"[{error.rule}] {error.message} ({error.cure})" for error in diagnose(case, [DEFAULT]).errors)
+def _cannot_load(resolved: ResolvedModel, process: EngineProcess) -> EngineFailed:
+    causes = "; ".join(
+        f"[{error.rule}] {error.message} ({error.cure})" for error in diagnose(resolved, [DEFAULT]).errors
+    )
     said = f"it said: {process.last_error()}"
     return EngineFailed(
         f"the engine cannot run this file: {causes}; {said}" if causes else f"the engine failed; {said}"

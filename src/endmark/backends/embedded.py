@@ -12,7 +12,7 @@ from endmark.backends.flags import server_flags
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.process import CHILD
 from endmark.backends.settings import LOOPBACK, USUAL_SLOTS, EngineOptions, Launch
-from endmark.read.gguf import keys
+from endmark.formats.gguf import keys
 
 
 class Embedded(LlamaServer):

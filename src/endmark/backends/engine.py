@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from endmark.backends.client import Client, Json
 from endmark.backends.settings import Launch
-from endmark.contract.terms import Applied
-from endmark.resolve.case import Case
+from endmark.checks.model import ResolvedModel
+from endmark.contract.values import AppliedContract
 
 Biases = list[tuple[int | str, float | bool]]
 
@@ -24,7 +24,7 @@ class Survey:
     model: str
     context: int
     """Per request."""
-    applied: Applied
+    applied: AppliedContract
     profile: str
     """The engine profile that behaves most like it."""
     slots: int | None = None
@@ -93,7 +93,7 @@ class Engine(ABC):
         self.slot = Slots()
 
     @abstractmethod
-    async def surveyed(self, case: Case, listed: Json) -> Survey:
+    async def surveyed(self, resolved: ResolvedModel, listed: Json) -> Survey:
         """`listed` is its entry in `/v1/models`."""
 
     @abstractmethod

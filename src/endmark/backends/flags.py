@@ -1,35 +1,19 @@
-"""llama-server's command line, and which edits of a header it can stand in for."""
+"""llama-server's command line."""
 
-import re
 from itertools import pairwise
 from pathlib import Path
 
 from endmark.backends.settings import LOOPBACK, EngineOptions, Launch
 from endmark.errors import UsageError
-from endmark.read.gguf import keys
-from endmark.read.gguf.metadata import Edit, Metadata
-from endmark.read.gguf.values import ValueType
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Edit
+from endmark.repair.launch_flags import override_flags
 
-_OVERRIDE_TYPES = {ValueType.UINT32: "int", ValueType.BOOL: "bool", ValueType.STRING: "str"}
-# --override-kv holds 127 bytes, and new builds split it at commas.
-_OVERRIDE_WORD = re.compile(r"[\w.-]{1,127}", re.ASCII)
 # These would cut the engine off from us, open it to others, or put another model behind the contract.
 _OURS = (
     *("--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file"),
     *("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "--models-dir", "--models-preset"),
 )
-
-
-def has_flag_for(edit: Edit, edited: Metadata) -> bool:
-    """Whether the engine can be made to act on `edit` while the file stays as it is."""
-    if edit.key.startswith(keys.CHAT_TEMPLATE) and edit.key != keys.RERANK_PROMPT:
-        # A template that is given at launch displaces the one other that llama.cpp reads.
-        return keys.CHAT_TEMPLATE in edited.values and "tool_use" not in edited.chat_templates
-    if edit.key in keys.STOP_LISTS:
-        return True  # It reads neither.
-    if edit.value is None or edit.value.type not in _OVERRIDE_TYPES:
-        return False
-    return all(_OVERRIDE_WORD.fullmatch(word) for word in (edit.key, str(edit.value.data)))
 
 
 def refuse_our_flags(flags: tuple[str, ...]) -> None:
@@ -85,10 +69,3 @@ def _flags_for(edit: Edit, scratch: Path) -> list[str]:
         file.write_bytes(value.data.encode())
         return ["--chat-template-file", str(file)]
     return override_flags(edit)
-
-
-def override_flags(edit: Edit) -> list[str]:
-    if (value := edit.value) is None or edit.key.startswith(keys.CHAT_TEMPLATE) or edit.key in keys.STOP_LISTS:
-        return []
-    spelled = str(value.data).lower() if value.type is ValueType.BOOL else value.data
-    return ["--override-kv", f"{edit.key}={_OVERRIDE_TYPES[value.type]}:{spelled}"]

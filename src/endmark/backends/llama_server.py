@@ -17,10 +17,10 @@ from endmark.backends.engine import Controls, Engine, Survey
 from endmark.backends.flags import server_flags
 from endmark.backends.merging import whole_reply
 from endmark.backends.settings import EngineOptions, Launch
+from endmark.checks.model import ResolvedModel
+from endmark.engines.llama_cpp import profiles
 from endmark.errors import UsageError
-from endmark.profiles import llama_cpp
-from endmark.read.gguf import keys
-from endmark.resolve.case import Case
+from endmark.formats.gguf import keys
 
 _PROGRAM = "llama-server"
 _LONG_TEXT = 1 << 17
@@ -30,7 +30,7 @@ class LlamaServer(Engine):
     has_native_routes = True
     raw_vector_fields: ClassVar[Json] = {"embd_normalize": -1}
     running_usage_fields: ClassVar[Json] = {"timings_per_token": True}
-    profiles: ClassVar[tuple[str, ...]] = tuple(profile.name for profile in llama_cpp.PROFILES)
+    profiles: ClassVar[tuple[str, ...]] = tuple(profile.name for profile in profiles.PROFILES)
     """The builds that it may be, the newest first."""
     short_inputs_at_once: ClassVar[int] = 16
     """A build with BLAS converts all its weights for each batch, so it is slow on a few sentences at a time."""
@@ -140,23 +140,23 @@ class LlamaServer(Engine):
             await self.client.call("/completion", {"prompt": [0], "n_predict": 1})
         return time.monotonic() - started
 
-    async def surveyed(self, case: Case, listed: Json) -> Survey:
-        props, markers = await self.client.call("/props"), case.needed.markers
-        profile = await self._nearest_profile(case)
+    async def surveyed(self, resolved: ResolvedModel, listed: Json) -> Survey:
+        props, markers = await self.client.call("/props"), resolved.needed.markers
+        profile = await self._nearest_profile(resolved)
         prefix, suffix = await self.wrapping()
-        encoded = await self.tokenize(list(map(case.vocabulary.text, markers)), parse_special=True)
+        encoded = await self.tokenize(list(map(resolved.vocabulary.text, markers)), parse_special=True)
         split = frozenset(token for token, ids in zip(markers, encoded, strict=True) if token not in ids)
         applied = replace(
-            case.view(profile, self.launch.overrides if self.launch else ()).applied,
+            resolved.view(profile, self.launch.overrides if self.launch else ()).applied,
             prefix=prefix,
             suffix=suffix,
-            stop=await self._stops(case) if case.generates else (),
+            stop=await self._stops(resolved) if resolved.generates else (),
             by_chance=frozenset(),
             chat_adds=prefix,
-            chat_strips=prefix or await self._stripped_anyway(case),
+            chat_strips=prefix or await self._stripped_anyway(resolved),
             splits=split.__contains__,
         )
-        pools, keeps_lengths = await self._vectors(case)
+        pools, keeps_lengths = await self._vectors(resolved)
         number = re.match(r"b(\d{2,})", str(props.get("build_info")))
         return Survey(
             name=f"llama.cpp {number[0]}" if number else "llama.cpp",
@@ -165,7 +165,7 @@ class LlamaServer(Engine):
             applied=applied,
             profile=profile,
             slots=props.get("total_slots"),
-            answers_at_once=props["total_slots"] if case.generates and await self._gives_several_answers() else 1,
+            answers_at_once=props["total_slots"] if resolved.generates and await self._gives_several_answers() else 1,
             listed={"meta": listed["meta"]} if listed.get("meta") else {},
             pools=pools,
             keeps_lengths=keeps_lengths,
@@ -177,45 +177,45 @@ class LlamaServer(Engine):
             return isinstance(await self.client.call("/completion", {"prompt": [0], "n_predict": 1, "n_cmpl": 2}), list)
         return False
 
-    async def _stops(self, case: Case) -> tuple[int, ...]:
+    async def _stops(self, resolved: ResolvedModel) -> tuple[int, ...]:
         """Makes the model choose each id that any build stops on, or that `ignore_eos` bans in this one."""
         banned, start = set(), {"prompt": [0], "n_predict": 1, "temperature": 0}
         with suppress(EngineError):
             reply = await self.client.call("/completion", start | {"ignore_eos": True})
             banned = {entry["token"] for entry in reply["generation_settings"]["logit_bias"]}
-        possible = (case.view(profile).applied.stop for profile in self.profiles)
+        possible = (resolved.view(profile).applied.stop for profile in self.profiles)
         stops = []
-        for token in sorted(banned.union(case.needed.stop, *case.needed.alternatives.values(), *possible)):
+        for token in sorted(banned.union(resolved.needed.stop, *resolved.needed.alternatives.values(), *possible)):
             with suppress(EngineError):  # A token that is no whole character can fail the reply, and is no stop.
                 body = start | {"ignore_eos": False, "logit_bias": [[token, 1000]]}
                 stops += [token] if (await self.client.call("/completion", body))["stop_type"] == "eos" else []
         return tuple(stops)
 
-    async def _nearest_profile(self, case: Case) -> str:
+    async def _nearest_profile(self, resolved: ResolvedModel) -> str:
         """Builds differ in how they lay out a pair, which shows in its length. All else is observed directly."""
-        if case.kind == "reranker":
+        if resolved.kind == "reranker":
             with suppress(EngineError):
                 (letter,) = await self.tokenize(["a"], parse_special=False)
                 reply = await self.client.call("/v1/rerank", {"query": "a", "documents": ["a"]})
                 length = reply["usage"]["total_tokens"] - 2 * len(letter) + 2
                 for profile in self.profiles:
-                    pair = case.view(profile, self.launch.overrides if self.launch else ()).applied.pair
+                    pair = resolved.view(profile, self.launch.overrides if self.launch else ()).applied.pair
                     if pair and len(pair) == length:
                         return profile
         return self.profiles[0]
 
-    async def _stripped_anyway(self, case: Case) -> tuple[int, ...]:
+    async def _stripped_anyway(self, resolved: ResolvedModel) -> tuple[int, ...]:
         """Old builds take a template's BOS away though they add none."""
-        bos = case.metadata.token(keys.BOS)
-        if bos is not None and case.turns.opening[:1] == (bos,):
+        bos = resolved.metadata.token(keys.BOS)
+        if bos is not None and resolved.turns.opening[:1] == (bos,):
             with suppress(EngineError):
                 rendered = await self.client.call("/apply-template", {"messages": [{"role": "user", "content": "a"}]})
-                return () if rendered["prompt"].startswith(case.vocabulary.text(bos)) else (bos,)
+                return () if rendered["prompt"].startswith(resolved.vocabulary.text(bos)) else (bos,)
         return ()
 
-    async def _vectors(self, case: Case) -> tuple[bool, bool]:
+    async def _vectors(self, resolved: ResolvedModel) -> tuple[bool, bool]:
         """Whether it pools, and whether it leaves a vector its own length."""
-        if self.launch or case.kind != "embedding":
+        if self.launch or resolved.kind != "embedding":
             return not self.launch or self.launch.pooling != "none", True
         try:
             (entry,) = await self.client.call("/embedding", {"input": [[0, 0]], **self.raw_vector_fields})

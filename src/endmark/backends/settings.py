@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from endmark.read.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Edit
 
 LOOPBACK = "127.0.0.1"
 USUAL_SLOTS = 4

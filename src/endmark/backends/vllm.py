@@ -6,8 +6,9 @@ from typing import ClassVar
 
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Controls, Engine, Survey
-from endmark.profiles import llama_cpp, vllm
-from endmark.resolve.case import Case
+from endmark.checks.model import ResolvedModel
+from endmark.engines import vllm
+from endmark.engines.llama_cpp import profiles
 
 _BAN = -100
 _CHAT_FIELDS = (
@@ -26,10 +27,10 @@ class Vllm(Engine):
     def is_listed_by(entry: Json) -> bool:
         return entry.get("owned_by") == "vllm"
 
-    async def surveyed(self, case: Case, listed: Json) -> Survey:
-        view = case.view(vllm.PROFILE.name)
+    async def surveyed(self, resolved: ResolvedModel, listed: Json) -> Survey:
+        view = resolved.view(vllm.PROFILE.name)
         # It does not say where it stops, so whatever any engine takes for an end may be one.
-        possible = {token for other in llama_cpp.PROFILES for token in case.view(other.name).applied.stop}
+        possible = {token for other in profiles.PROFILES for token in resolved.view(other.name).applied.stop}
         applied = replace(
             view.applied,
             stop=tuple(sorted(possible.union(view.applied.stop))),

@@ -9,12 +9,13 @@ from argparse import Namespace
 from dataclasses import replace
 from itertools import count
 
+from endmark.advice import Advice
 from endmark.api.reports import Report
 from endmark.cli import options
 from endmark.cli.output import command_line
 from endmark.errors import EndmarkError
-from endmark.read.locate.names import is_hub_name, redacted
-from endmark.read.source.files import SOURCE_BESIDE_GGUFS
+from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS
+from endmark.locate.names import is_hub_name, redacted
 
 _EVIDENCE = ("--source", "--revision", "--set")
 # The user's own flags that each command must repeat, to see the model the same way.
@@ -44,7 +45,9 @@ def command(name: str, model: str, arguments: Namespace, *further: str) -> str:
     return command_line(words)
 
 
-def completed(text: str, model: str, arguments: Namespace) -> str:
+def completed(text: str | Advice, model: str, arguments: Namespace) -> str:
+    text = str(text)
+
     def whole(mention: re.Match[str]) -> str:
         words = mention[2].split()
         if _needs_the_user(words, arguments):

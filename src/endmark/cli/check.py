@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from endmark.api.checking import check_all
 from endmark.api.reports import Report
+from endmark.checks.findings import SEVERITIES, Skipped
 from endmark.cli import advice, options
 from endmark.cli.output import print_failure, print_json, print_lines, progress_bar
 from endmark.cli.report import documents, terminal
 from endmark.errors import EndmarkError, UsageError
-from endmark.rules.findings import SEVERITIES, Skipped
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -9,18 +9,18 @@ from pathlib import Path
 from endmark.api.fixing import fix, fix_found
 from endmark.api.repairs import Repair
 from endmark.api.reports import left_alone
+from endmark.checks.sources import source_not_checked
 from endmark.cli import advice, options
 from endmark.cli.engine_options import add_engine_options
 from endmark.cli.output import command_line, print_failure, print_lines, progress_bar
 from endmark.cli.report import terminal
 from endmark.cli.verify import outcomes_of
+from endmark.engines.registry import PROFILES, checked_engines
 from endmark.errors import EndmarkError, InPlaceRefused, NotAModel, UsageError
-from endmark.profiles.registry import PROFILES, checked_engines
-from endmark.read.locate.location import Location
-from endmark.read.locate.names import Failure, Found, find_all, name_of, source_among
-from endmark.read.models import Loader
-from endmark.read.wishes import Wishes
-from endmark.rules.sources import source_not_checked
+from endmark.locate.fix_options import FixOptions
+from endmark.locate.loader import Loader
+from endmark.locate.location import Location
+from endmark.locate.names import Failure, Found, find_all, name_of, source_among
 from endmark.text import printable
 
 
@@ -71,8 +71,8 @@ def run(arguments: Namespace) -> int:
 
 def _run_on_many(models: list[Found | Failure], arguments: Namespace) -> int:
     chosen = checked_engines(arguments.engine)
-    wishes = Wishes(arguments.template, arguments.lenient, arguments.other, arguments.force)
-    loader = Loader([arguments.model], wishes=wishes, **options.evidence(arguments))
+    fix_options = FixOptions(arguments.template, arguments.lenient, arguments.other, arguments.force)
+    loader = Loader([arguments.model], fix_options=fix_options, **options.evidence(arguments))
     rows, statuses = [("model", "edits", "result")], [0]
     beside = source_among(models)
     for found in models:

@@ -5,8 +5,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from endmark.engines.registry import APPS, PROFILES
 from endmark.errors import UsageError
-from endmark.profiles.registry import APPS, PROFILES
 from endmark.text import excerpt
 
 MODEL_HELP = "a GGUF file, a folder, org/repo[:QUANT], org/repo/file.gguf, a URL or ollama:NAME"
@@ -53,7 +53,7 @@ def add_format(parser: ArgumentParser, *further: str) -> None:
 
 
 def rule_id(name: str) -> str:
-    from endmark.rules.catalogue import RULES
+    from endmark.checks.catalogue import RULES
 
     if name not in RULES:
         raise UsageError(f"no rule is called {excerpt(name)}; `endmark rules` lists them")

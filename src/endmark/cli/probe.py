@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from endmark.cli import options
 from endmark.cli.verify import report
 from endmark.errors import UsageError
-from endmark.read.models import load_one
+from endmark.locate.loader import load_one
 
 
 def configure(parser: ArgumentParser) -> None:

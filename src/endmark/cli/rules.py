@@ -3,11 +3,11 @@
 import textwrap
 from argparse import ArgumentParser, Namespace
 
+from endmark.checks.catalogue import RULES
 from endmark.cli import options
 from endmark.cli.output import print_lines
 from endmark.cli.report.style import style
 from endmark.cli.report.terminal import table
-from endmark.rules.catalogue import RULES
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from endmark.backends.flags import number_in
 from endmark.cli import options
 from endmark.cli.engine_options import add_engine_options, engine_options, needing_extra, number
 from endmark.errors import UsageError
-from endmark.read.models import load_one
-from endmark.read.wishes import Wishes
+from endmark.locate.fix_options import FixOptions
+from endmark.locate.loader import load_one
 
 
 def _origin(text: str) -> str:
@@ -62,14 +62,14 @@ def run(arguments: Namespace) -> int:
         from endmark.serve.http.guard import Access
         from endmark.serve.http.run import serve
         from endmark.serve.repairing import loses_messages
-        from endmark.serve.served import Policy
+        from endmark.serve.served_model import Policy
 
     if arguments.api_key == "":
         raise UsageError("--api-key is empty, which would guard nothing")
     load = partial(load_one, arguments.model, **options.evidence(arguments))
-    model = load(wishes=Wishes(arguments.template, arguments.lenient))
+    model = load(fix_options=FixOptions(arguments.template, arguments.lenient))
     if not (arguments.lenient or arguments.upstream) and loses_messages(model):
-        model = load(wishes=Wishes(arguments.template, lenient=True))
+        model = load(fix_options=FixOptions(arguments.template, lenient=True))
     engine = engine_options(arguments)
     policy = Policy(
         ignore_eos=arguments.ignore_eos,

@@ -15,7 +15,7 @@ from endmark.cli.output import print_json, print_lines
 from endmark.cli.report import documents, terminal
 from endmark.cli.report.style import style
 from endmark.errors import UsageError, reason
-from endmark.read.models import load_one
+from endmark.locate.loader import load_one
 from endmark.text import counted
 
 if TYPE_CHECKING:

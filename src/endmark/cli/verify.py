@@ -7,9 +7,9 @@ from endmark.cli.engine_options import add_engine_options, engine_options, needi
 from endmark.cli.output import print_json, print_lines
 from endmark.cli.report import documents, terminal
 from endmark.errors import EndmarkError, UsageError
+from endmark.locate.loader import load_one
+from endmark.locate.names import redacted
 from endmark.proof.outcome import Outcome
-from endmark.read.locate.names import redacted
-from endmark.read.models import load_one
 from endmark.text import printable
 
 

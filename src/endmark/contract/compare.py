@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from endmark.contract.template import partings
-from endmark.contract.terms import GENERATORS, Applied, End, Evidence, Needed, NoEnd
+from endmark.contract.template import rendering_differences
 from endmark.contract.tokenizer import Mismatch, mismatches
+from endmark.contract.values import GENERATORS, AppliedContract, End, Evidence, NeededContract, NoEnd
 
 How: TypeAlias = Literal["missing", "unwanted", "wrong", "doubled", "split"] | NoEnd
 
@@ -38,7 +38,7 @@ class Differences(tuple[Difference, ...]):
         return [token for found in self.of(field, *hows) for token in found.tokens]
 
 
-def compare(needed: Needed, applied: Applied) -> Differences:
+def compare(needed: NeededContract, applied: AppliedContract) -> Differences:
     """Every difference that matters to this kind of model, in the fields that are known of the engine."""
     if needed.kind in GENERATORS:
         found = [*_stops(needed, applied), *_ends(needed, applied), *_chat(needed, applied)]
@@ -50,33 +50,33 @@ def compare(needed: Needed, applied: Applied) -> Differences:
     return Differences(each for each in found if each.field.partition(".")[0] not in applied.unknown)
 
 
-def slight_mismatches(needed: Needed, applied: Applied) -> list[Mismatch]:
+def slight_mismatches(needed: NeededContract, applied: AppliedContract) -> list[Mismatch]:
     """What `compare` tolerates of the tokenizer, because a faithful conversion has it too."""
     return [found for found in mismatches(needed.tokenizer, applied.tokenizer) if found.is_slight]
 
 
-def _tokenizer(needed: Needed, applied: Applied) -> Iterator[Difference]:
+def _tokenizer(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     for found in mismatches(needed.tokenizer, applied.tokenizer):
         if not found.is_slight:
             wanted, actual = map(found.in_words, (found.needed, found.applied))
             yield Difference(f"tokenizer.{found.aspect}", "wrong", wanted, actual, found.tokens, example=found)
 
 
-def _attention(needed: Needed, applied: Applied) -> Iterator[Difference]:
-    if needed.looks_both_ways and applied.looks_both_ways is False:
+def _attention(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
+    if needed.is_bidirectional and applied.is_bidirectional is False:
         wanted, actual = "of tokens that look both ways", "of tokens that look back only"
-        evidence = needed.evidence.get("looks_both_ways", ())
+        evidence = needed.evidence.get("is_bidirectional", ())
         yield Difference("pooling.attention", "missing", wanted, actual, evidence=evidence)
 
 
-def _value(needed: Needed, applied: Applied, field: str) -> Iterator[Difference]:
+def _value(needed: NeededContract, applied: AppliedContract, field: str) -> Iterator[Difference]:
     wanted, actual = getattr(needed, field), getattr(applied, field)
     if wanted != actual:
         how: How = "unwanted" if wanted in (None, ()) else "missing" if actual in (None, ()) else "wrong"
         yield Difference(field, how, wanted, actual, evidence=needed.evidence.get(field, ()))
 
 
-def _stops(needed: Needed, applied: Applied) -> Iterator[Difference]:
+def _stops(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     sure = applied.sure_stops
     if missing := tuple(token for token in needed.stop if sure.isdisjoint(needed.alternatives.get(token, {token}))):
         yield Difference("stop", "missing", needed.stop, applied.stop, missing, needed.evidence.get("stop", ()))
@@ -88,7 +88,7 @@ def _stops(needed: Needed, applied: Applied) -> Iterator[Difference]:
     yield from _value(needed, applied, "eos")
 
 
-def _ends(needed: Needed, applied: Applied) -> Iterator[Difference]:
+def _ends(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     # A first token that the template writes too is harmless, as the engine keeps one of the two.
     is_written_anyway = not (needed.prefix or needed.rules_out_prefix) and applied.prefix == (needed.opening or ())[:1]
     ends: tuple[End, ...] = ("suffix",) if is_written_anyway else ("prefix", "suffix")
@@ -96,13 +96,13 @@ def _ends(needed: Needed, applied: Applied) -> Iterator[Difference]:
         yield from _value(needed, applied, end)
 
 
-def _chat(needed: Needed, applied: Applied) -> Iterator[Difference]:
+def _chat(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     if applied.refuses_chat:
         yield Difference("pooling", "unwanted", None, applied.pooling)
     if split := tuple(filter(applied.splits, needed.markers)):
         yield Difference("tokenizer.markers", "split", needed.markers, split, split)
     if needed.template and applied.template:
-        for chat, theirs, ours in partings(needed.template, applied.template):
+        for chat, theirs, ours in rendering_differences(needed.template, applied.template):
             yield Difference("template", "wrong", theirs, ours, subject=chat)
     elif needed.template:
         yield Difference("template", "missing", "present", "absent")
@@ -120,7 +120,7 @@ def _starts_with(tokens: tuple[int, ...], start: tuple[int, ...]) -> bool:
     return tokens[: len(start)] == start
 
 
-def _pooling(needed: Needed, applied: Applied) -> Iterator[Difference]:
+def _pooling(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     if needed.pooling:
         yield from _value(needed, applied, "pooling")
     if not needed.pools_prompt:
@@ -130,7 +130,7 @@ def _pooling(needed: Needed, applied: Applied) -> Iterator[Difference]:
         yield Difference("pooling.dense", "missing", needed.dense_layers, applied.dense_layers, evidence=evidence)
 
 
-def _scoring(needed: Needed, applied: Applied) -> Iterator[Difference]:
+def _scoring(needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     yield from _value(needed, applied, "prompt")
     if needed.pair and applied.pair:
         yield from _value(needed, applied, "pair")

@@ -20,7 +20,7 @@ class Template:
     """A BOS that the tokenizer adds, so that it does not matter whether the template writes it."""
 
 
-class Parting(NamedTuple):
+class RenderingDifference(NamedTuple):
     """A chat, and what each of two templates writes around the place where they part."""
 
     chat: str
@@ -28,7 +28,7 @@ class Parting(NamedTuple):
     applied: str
 
 
-def partings(needed: Template, applied: Template) -> Iterator[Parting]:
+def rendering_differences(needed: Template, applied: Template) -> Iterator[RenderingDifference]:
     start = needed.start or applied.start
     for chat, wanted in needed.chats.items():
         if chat in needed.mishandled or chat not in applied.chats:
@@ -36,7 +36,7 @@ def partings(needed: Template, applied: Template) -> Iterator[Parting]:
         texts = [text and text.removeprefix(start) for text in (wanted, applied.chats[chat])]
         if texts[0] != texts[1]:
             same = len(os.path.commonprefix([text or "" for text in texts]))  # noqa: RUF071 - these are no paths.
-            yield Parting(chat, *(_around(text, same) for text in texts))
+            yield RenderingDifference(chat, *(_around(text, same) for text in texts))
 
 
 def _around(text: str | None, at: int) -> str:

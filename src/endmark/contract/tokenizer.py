@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from endmark.contract import merging, token_lists
-from endmark.contract.merging import Merges
-from endmark.contract.splitting import Pieces, Splitter, partings, readable
-from endmark.contract.token_lists import TokenFault
+from endmark.contract import merges, vocabulary_diff
+from endmark.contract.merges import Merges
+from endmark.contract.pre_tokenization import Pieces, PreTokenizer, readable, split_differences
 from endmark.contract.vocabulary import TokenType, Vocabulary
+from endmark.contract.vocabulary_diff import TokenFault
 from endmark.text import excerpt
 
 BYTE_LEVEL = "byte-level BPE"
@@ -20,7 +20,7 @@ WORDPIECE = "WordPiece"
 
 Setting: TypeAlias = Literal["space_prefix", "squeezes_spaces", "lowercases", "strips_accents", "composes", "charsmap"]
 Aspect: TypeAlias = (
-    Literal["kind", "splitter", "ignores_merges", "merges", "scores", "unknown", "marker_space", "rewrite"]
+    Literal["kind", "pre_tokenizer", "ignores_merges", "merges", "scores", "unknown", "marker_space", "rewrite"]
     | Setting
     | TokenFault
 )
@@ -53,7 +53,7 @@ class Tokenizer:
     """The id of text that no token spells."""
     names_unknown: bool = True
     """False where that id is only an engine's default, or a source has it where the converter does not look."""
-    splitter: Splitter | None = None
+    pre_tokenizer: PreTokenizer | None = None
     ignores_merges: bool | None = None
     merges: Merges | None = field(default=None, repr=False)
     scores: Sequence[float] | None = field(default=None, repr=False, hash=False)
@@ -124,7 +124,7 @@ def mismatches(needed: Tokenizer | None, applied: Tokenizer | None) -> tuple[Mis
 def _tokens(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
     if needed.vocabulary is None or applied.vocabulary is None:
         return
-    faults = token_lists.faults(needed.vocabulary, applied.vocabulary, needed.markers, applied.markers)
+    faults = vocabulary_diff.faults(needed.vocabulary, applied.vocabulary, needed.markers, applied.markers)
     for fault, tokens in faults.items():
         # Fine-tunes rename markers and leave some without a row. Unigram's added tokens are never converted.
         is_usual = fault in ("renamed", "beyond") or (fault == "absent" and needed.kind == UNIGRAM)
@@ -148,16 +148,20 @@ def _entry(vocabulary: Vocabulary, token: int, fault: TokenFault) -> str:
 def _pieces(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
     if (vocabulary := applied.vocabulary) is None:
         return
-    if needed.splitter and applied.splitter and (found := partings(needed.splitter, applied.splitter, vocabulary)):
+    if (
+        needed.pre_tokenizer
+        and applied.pre_tokenizer
+        and (found := split_differences(needed.pre_tokenizer, applied.pre_tokenizer, vocabulary))
+    ):
         wanted, actual = (tuple(map(readable, way)) for way in (found[0].needed, found[0].applied))
-        yield Mismatch("splitter", found[0].text, wanted, actual)
+        yield Mismatch("pre_tokenizer", found[0].text, wanted, actual)
     one_ignores_merges = {needed.ignores_merges, applied.ignores_merges} == {True, False}
-    if one_ignores_merges and needed.merges and (parts := merging.unreachable(needed.merges, vocabulary)):
+    if one_ignores_merges and needed.merges and (parts := merges.unreachable(needed.merges, vocabulary)):
         word = "".join(parts)
         yield Mismatch("ignores_merges", word, *(((word,), parts) if needed.ignores_merges else (parts, (word,))))
     is_byte_level = applied.kind == BYTE_LEVEL
     if needed.merges is not None and applied.merges is not None:
-        if ways := merging.first_other_merge(needed.merges, applied.merges, is_byte_level):
+        if ways := merges.first_other_merge(needed.merges, applied.merges, is_byte_level):
             yield Mismatch("merges", "".join(ways[0]), *ways)
     elif applied.scores is not None and (pair := _misranked(needed, applied, vocabulary)):
         yield _score_mismatch(needed, applied.scores, vocabulary, pair)
@@ -178,9 +182,9 @@ def _misranked(needed: Tokenizer, applied: Tokenizer, vocabulary: Vocabulary) ->
     assert applied.scores is not None
     if needed.scores is not None:
         ordinary = needed.vocabulary or vocabulary
-        return merging.first_other_score(needed.scores, applied.scores, vocabulary, ordinary)
+        return merges.first_other_score(needed.scores, applied.scores, vocabulary, ordinary)
     if needed.merges is not None:
-        return merging.first_out_of_order(needed.merges, applied.scores, vocabulary)
+        return merges.first_out_of_order(needed.merges, applied.scores, vocabulary)
     return ()
 
 

@@ -5,12 +5,12 @@ from codecs import BOM_UTF8
 from collections.abc import Mapping
 from typing import Any
 
+from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
+from endmark.formats.hf.files import Node, read_bytes, read_json
+from endmark.formats.hf.matching import MatchedSource
 from endmark.plugins.modules import module_files
-from endmark.read.source.files import Node, read_bytes, read_json
-from endmark.read.source.matching import MatchedSource
 from endmark.repair.folder.settings import generation_settings, post_processor, with_pinned_token
-from endmark.resolve.case import Case
 
 _COPIED = (
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
@@ -20,15 +20,15 @@ _COPIED = (
 _FLAGS = {"add_bos_token": "prefix", "add_eos_token": "suffix"}
 
 
-def contract_files(case: Case, matched: MatchedSource, templates: Mapping[str, str]) -> dict[str, bytes]:
+def contract_files(resolved: ResolvedModel, matched: MatchedSource, templates: Mapping[str, str]) -> dict[str, bytes]:
     """`templates` are the source's or the GGUF's."""
-    source, contract = matched.source, case.needed
+    source, contract = matched.source, resolved.needed
 
     def document(stem: str) -> dict[str, Any]:
         return dict(read_json(source.files, f"{source.folder}{stem}.json").get(dict, {}))
 
     def text(token: int) -> str:
-        return source.tokens.texts.get(token, case.vocabulary.text(token))
+        return source.tokens.texts.get(token, resolved.vocabulary.text(token))
 
     tokenizer, settings, config = document("tokenizer"), document("tokenizer_config"), document("config")
     if not config:
@@ -66,4 +66,4 @@ def contract_files(case: Case, matched: MatchedSource, templates: Mapping[str, s
     if own and templates == source.templates and own != templates.get("default"):
         pinned = with_pinned_token(own, "eos_token", old_eos, settings.get("eos_token"))
         files["chat_template.json"] = json.dumps({"chat_template": pinned}).encode()
-    return files | module_files(case, source)
+    return files | module_files(resolved, source)

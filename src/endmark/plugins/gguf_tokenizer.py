@@ -7,18 +7,18 @@ import json
 from pathlib import Path
 from typing import Any
 
-from endmark.contract.splitting import pre_tokenizer_document
+from endmark.checks.model import ResolvedModel
+from endmark.checks.tokenizer.needed import lacks_pre
+from endmark.contract.pre_tokenization import pre_tokenizer_document
 from endmark.contract.tokenizer import BYTE_LEVEL, Tokenizer
-from endmark.profiles.registry import DEFAULT
-from endmark.resolve.case import Case
-from endmark.resolve.tokenizer import lacks_pre
+from endmark.engines.registry import DEFAULT
 
 
-def mend(folder: Path, case: Case) -> None:
-    applied, needed = case.view(DEFAULT).applied.tokenizer, case.needed.tokenizer or Tokenizer()
+def mend(folder: Path, resolved: ResolvedModel) -> None:
+    applied, needed = resolved.view(DEFAULT).applied.tokenizer, resolved.needed.tokenizer or Tokenizer()
     if applied is None or applied.kind != BYTE_LEVEL:
         return
-    vocabulary = case.vocabulary
+    vocabulary = resolved.vocabulary
     document, settings = (_read(folder / f"{stem}.json") for stem in ("tokenizer", "tokenizer_config"))
     document["model"]["vocab"] = {vocabulary.text(token): token for token in range(len(vocabulary))}
     document["added_tokens"] = [
@@ -30,8 +30,10 @@ def mend(folder: Path, case: Case) -> None:
         | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         for token in sorted({*vocabulary.matched_whole.values(), *applied.markers})
     ]
-    if (splitter := (needed if lacks_pre(case.metadata) else applied).splitter) and splitter.patterns:
-        document["pre_tokenizer"] = pre_tokenizer_document(splitter.patterns)
+    if (
+        pre_tokenizer := (needed if lacks_pre(resolved.metadata) else applied).pre_tokenizer
+    ) and pre_tokenizer.patterns:
+        document["pre_tokenizer"] = pre_tokenizer_document(pre_tokenizer.patterns)
         document["model"]["ignore_merges"] = bool(applied.ignores_merges)
     # A class of its own would bring its own pre-tokenizer, and the old list its old ids.
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}

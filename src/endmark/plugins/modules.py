@@ -2,18 +2,18 @@
 
 import json
 
-from endmark.read.source.files import read_json
-from endmark.read.source.modules import Module, pooling_settings
-from endmark.read.source.reader import Source
-from endmark.resolve.case import Case
+from endmark.checks.model import ResolvedModel
+from endmark.formats.hf.files import read_json
+from endmark.formats.hf.modules import Module, pooling_settings
+from endmark.formats.hf.source import Source
 
 _USUAL = (Module("Transformer", ""), Module("Pooling", "1_Pooling/"), Module("Normalize", "2_Normalize/"))
 
 
-def module_files(case: Case, source: Source) -> dict[str, bytes]:
+def module_files(resolved: ResolvedModel, source: Source) -> dict[str, bytes]:
     """The source's own, with the contract's pooling."""
-    pooling = case.needed.pooling if case.kind == "embedding" else None
-    if case.generates or not (source.modules or pooling):
+    pooling = resolved.needed.pooling if resolved.kind == "embedding" else None
+    if resolved.generates or not (source.modules or pooling):
         return {}
     is_whole = source.pooling is not None or not pooling
     modules = source.modules if is_whole else _USUAL
@@ -30,8 +30,8 @@ def module_files(case: Case, source: Source) -> dict[str, bytes]:
     listing = [{"idx": n, "name": str(n)} | entries[n] | {"path": path} for n, path in enumerate(paths)]
     files["modules.json"] = json.dumps(listing, indent=2).encode()
     if pooling and not (source.pooling and source.pooling.name == pooling):
-        width = case.metadata.integer(case.metadata.key("embedding_length")) or source.sizes.get("hidden_size")
-        settings = {"word_embedding_dimension": width, "include_prompt": case.needed.pools_prompt}
+        width = resolved.metadata.integer(resolved.metadata.key("embedding_length")) or source.sizes.get("hidden_size")
+        settings = {"word_embedding_dimension": width, "include_prompt": resolved.needed.pools_prompt}
         name = source.pooling.file if source.pooling else "1_Pooling/config.json"
         files[name] = json.dumps(settings | pooling_settings(pooling), indent=2).encode()
     return files

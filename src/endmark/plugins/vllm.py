@@ -9,15 +9,15 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from endmark.checks.model import ResolvedModel
 from endmark.contract.compare import compare
-from endmark.contract.terms import Applied
+from endmark.contract.values import AppliedContract
 from endmark.errors import ModelError
-from endmark.read.locate.folders import file_location
-from endmark.read.locate.hub import Repository
-from endmark.read.locate.hub_models import hub_locations
-from endmark.read.locate.location import Location, gguf_sets
-from endmark.read.models import Loader
-from endmark.resolve.case import Case
+from endmark.locate.folders import file_location
+from endmark.locate.hub import Repository
+from endmark.locate.hub_models import hub_locations
+from endmark.locate.loader import Loader
+from endmark.locate.location import Location, gguf_sets
 from endmark.text import printable
 
 SWITCH = "ENDMARK_VLLM"
@@ -94,8 +94,8 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _Ends:
         revision = getattr(revision, "initial", revision)
     # vLLM has read the files beside it already.
     location = replace(_locate(name, revision and str(revision)), neighbours=None)
-    case = Case(Loader([]).load(location).reading)
-    contract, vocabulary = case.needed, case.vocabulary
+    resolved = ResolvedModel(Loader([]).load(location).loaded)
+    contract, vocabulary = resolved.needed, resolved.vocabulary
     if contract.eos is None:
         return None
 
@@ -105,7 +105,7 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _Ends:
     their_eos = getattr(cached_tokenizer_from_config(model_config), "eos_token_id", None)
     listed = config.get("eos_token_id")
     theirs = {t for t in (their_eos, *(listed if isinstance(listed, list) else [listed])) if t is not None}
-    differences = compare(contract, Applied(stop=tuple(theirs), eos=their_eos))
+    differences = compare(contract, AppliedContract(stop=tuple(theirs), eos=their_eos))
     if not differences.of("stop") and not differences.of("eos"):
         return None
     stop = {*contract.stop, *(t for t in theirs if t in vocabulary and t not in differences.tokens("stop"))}

@@ -5,12 +5,12 @@ from collections import Counter
 
 from endmark.backends.client import Json
 from endmark.backends.engine import Engine
+from endmark.checks.model import ResolvedModel
+from endmark.checks.token_keys import add_stops
 from endmark.contract.compare import Differences
 from endmark.contract.vocabulary import TokenType
+from endmark.formats.gguf import keys
 from endmark.proof.outcome import Outcome, Result
-from endmark.read.gguf import keys
-from endmark.resolve.case import Case
-from endmark.rules.slots import add_stops
 from endmark.text import excerpt, listed
 
 QUESTIONS = ("What is the capital of France?", "Say hello.", "What is two plus two? Answer in one word.")
@@ -21,47 +21,47 @@ _INSIDE_AN_ANSWER = re.compile(r"think|thought|reason|channel|message\|>|answer|
 _NEW_TURN = re.compile(r"^\W*(?:user|human)\s*(?::|$)", re.IGNORECASE | re.MULTILINE)
 
 
-def stop_set(case: Case, differences: Differences) -> Result:
+def stop_set(resolved: ResolvedModel, differences: Differences) -> Result:
     """`differences` are those to an engine in which the model was made to choose each id."""
-    describe = case.vocabulary.describe_all
+    describe = resolved.vocabulary.describe_all
     if passed := differences.tokens("stop", "missing"):
         return "fail", f"the engine runs past {describe(passed)}"
     if early := differences.tokens("stop", "mid-turn", "text"):
         return "fail", f"the engine stops on {describe(early)}, where an answer must go on"
-    if not case.needed.stop:
+    if not resolved.needed.stop:
         return "skip", "nothing names an end for this model"
-    return "pass", f"the engine stops on {describe(case.needed.stop)}"
+    return "pass", f"the engine stops on {describe(resolved.needed.stop)}"
 
 
-async def answers_end(case: Case, engine: Engine, so_far: list[Outcome]) -> Result:
+async def answers_end(resolved: ResolvedModel, engine: Engine, so_far: list[Outcome]) -> Result:
     # Without a template the engine falls back on ChatML, which is worth a try if the model knows its markers.
-    if case.kind != "chat" and case.vocabulary.find("<|im_start|>") is None:
+    if resolved.kind != "chat" and resolved.vocabulary.find("<|im_start|>") is None:
         return "skip", "the model has no chat template"
-    reasons = bool(case.turns.mid_turn) or case.vocabulary.find("</think>") is not None
+    reasons = bool(resolved.turns.mid_turn) or resolved.vocabulary.find("</think>") is not None
     limit = _TOKENS_WITH_REASONING if reasons else _TOKENS
     replies = [await _ask(engine, question, limit) for question in QUESTIONS]
     is_wordy = not any(
-        reply["stop_type"] != "eos" and _end_that_was_passed(case, reply) is not None for reply in replies
+        reply["stop_type"] != "eos" and _end_that_was_passed(resolved, reply) is not None for reply in replies
     )
     if is_wordy and not (reasons or _mostly_end(replies)):
         limit = _TOKENS_IF_WORDY
         replies = [await _ask(engine, question, limit) for question in QUESTIONS]
-    chosen = Counter(token for reply in replies if (token := _end_that_was_passed(case, reply)) is not None)
+    chosen = Counter(token for reply in replies if (token := _end_that_was_passed(resolved, reply)) is not None)
     if chosen:
         token = chosen.most_common(1)[0][0]
-        slot = next((edit.key for edit in add_stops(case, [token]) or ()), keys.EOT)
-        cause = f"the model ends its answer with {case.vocabulary.describe(token)}, and the engine goes on"
+        slot = next((edit.key for edit in add_stops(resolved, [token]) or ()), keys.EOT)
+        cause = f"the model ends its answer with {resolved.vocabulary.describe(token)}, and the engine goes on"
         return "fail", f"{cause}; repair it with: `endmark fix --set {slot}={token}`"
     ended = [reply for reply in replies if reply["stop_type"] == "eos"]
-    markers = [case.vocabulary.text(token) for token in (*case.needed.stop, *case.turns.delimiters)]
-    for text in (reply["content"] for reply in (replies if case.kind == "chat" else ended)):
+    markers = [resolved.vocabulary.text(token) for token in (*resolved.needed.stop, *resolved.turns.delimiters)]
+    for text in (reply["content"] for reply in (replies if resolved.kind == "chat" else ended)):
         leaked = [marker for marker in markers if marker in text and not _INSIDE_AN_ANSWER.search(marker)]
-        if (leaked and not case.turns.mid_turn.intersection(case.turns.delimiters)) or _NEW_TURN.search(text):
+        if (leaked and not resolved.turns.mid_turn.intersection(resolved.turns.delimiters)) or _NEW_TURN.search(text):
             return "fail", f'an answer holds a marker or a turn of its own: "{excerpt(text, 200)}"'
     if _mostly_end(replies):
         return "pass", f"{len(ended)} of {len(replies)} answers end by themselves in {limit} tokens"
     never = f"the model chose no end token in {len(replies) - len(ended)} of {len(replies)} answers of {limit} tokens"
-    if case.kind != "chat" or reasons:
+    if resolved.kind != "chat" or reasons:
         return "skip", f"{never}, as a {'reasoning' if reasons else 'base'} model may not"
     if failed := [outcome.name for outcome in so_far if outcome.status == "fail"]:
         return "fail", f"{never}; mend what {listed(failed)} found before you doubt the weights"
@@ -82,14 +82,14 @@ async def _ask(engine: Engine, question: str, limit: int) -> Json:
     return reply
 
 
-def _end_that_was_passed(case: Case, reply: Json) -> int | None:
+def _end_that_was_passed(resolved: ResolvedModel, reply: Json) -> int | None:
     """The first special token after the answer's text that the engine did not stop on."""
-    vocabulary, turns, tokens = case.vocabulary, case.turns, reply["tokens"]
+    vocabulary, turns, tokens = resolved.vocabulary, resolved.turns, reply["tokens"]
     last = tokens[-1:] if reply["stop_type"] == "eos" else []
     inner = turns.answer.enough if turns.answer and turns.answer.enough.intersection(last) else frozenset()
     has_text = False
     for token in tokens[: len(tokens) - len(last)]:
-        if token in case.needed.stop and token not in inner:
+        if token in resolved.needed.stop and token not in inner:
             return int(token)
         if token not in vocabulary or token in turns.mid_turn or token in inner:
             continue

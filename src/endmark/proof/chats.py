@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Engine
+from endmark.checks.catalogue import ON_TEMPLATES
+from endmark.checks.diagnose import Diagnosis
+from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
+from endmark.formats.template.chats import BASIC, OF_AGENTS, chats
 from endmark.proof.outcome import Outcome
 from endmark.proof.tokens import Tokens, source_chat_ids, why_no_reference
-from endmark.read.template.chats import BASIC, OF_AGENTS, chats
-from endmark.resolve.case import Case
-from endmark.rules.catalogue import ON_TEMPLATES
-from endmark.rules.diagnose import Diagnosis
-from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
+from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer
 from endmark.text import excerpt, listed
 
 # llama-server gives these values of its own, unless a request does.
@@ -27,20 +27,22 @@ def template_works(diagnosis: Diagnosis) -> list[Outcome]:
     return [Outcome("template", "fail", f"{error.summary}: {error.evidence}") for error in errors[:1]]
 
 
-async def compare_chats(case: Case, engine: Engine, reference: HfTokenizer | None, limit: str | None) -> list[Outcome]:
-    if not (case.source and case.source.templates):
+async def compare_chats(
+    resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, limit: str | None
+) -> list[Outcome]:
+    if not (resolved.source and resolved.source.templates):
         return []
     if reference is None:
-        return [Outcome("chats", "skip", why_no_reference(case))]
-    prefix, agreeing, parted = list(case.needed.prefix), 0, {}
+        return [Outcome("chats", "skip", why_no_reference(resolved))]
+    prefix, agreeing, parted = list(resolved.needed.prefix), 0, {}
     for name, body in _requests():
         try:
-            theirs = source_chat_ids(case, reference, body)
+            theirs = source_chat_ids(resolved, reference, body)
         except SourceError:
             continue
         theirs = theirs if theirs[: len(prefix)] == prefix else prefix + theirs
         try:
-            tokens = Tokens.of(case, await engine.chat_ids(_as_sent(body)), theirs)
+            tokens = Tokens.of(resolved, await engine.chat_ids(_as_sent(body)), theirs)
         except EngineError as error:
             parted[name] = f"the engine refuses it: {excerpt(str(error), 120)}"
             continue
@@ -48,13 +50,13 @@ async def compare_chats(case: Case, engine: Engine, reference: HfTokenizer | Non
             agreeing += 1
         else:
             parted[name] = _around(tokens, tokens.parting)
-    return list(_outcomes(case, engine, agreeing, parted, limit))
+    return list(_outcomes(resolved, engine, agreeing, parted, limit))
 
 
 def _outcomes(
-    case: Case, engine: Engine, agreeing: int, parted: dict[str, str], limit: str | None
+    resolved: ResolvedModel, engine: Engine, agreeing: int, parted: dict[str, str], limit: str | None
 ) -> Iterator[Outcome]:
-    differences = case.differences(engine.survey.profile).of("template")
+    differences = resolved.differences(engine.survey.profile).of("template")
     by_the_file = {difference.subject for difference in differences}
     # The engine reshapes tools and reasoning in ways of its own, for a faithful conversion too.
     wrong = [name for name in parted if name in by_the_file or name in BASIC]

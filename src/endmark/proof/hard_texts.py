@@ -1,14 +1,14 @@
 """Holds a running engine to the source's tokenizer, id for id."""
 
 from endmark.backends.engine import Engine
-from endmark.contract.splitting import EVERYDAY_TEXTS, TEXTS
+from endmark.checks.catalogue import ON_IDS
+from endmark.checks.diagnose import Diagnosis
+from endmark.checks.model import ResolvedModel
+from endmark.contract.pre_tokenization import EVERYDAY_TEXTS, TEXTS
 from endmark.contract.tokenizer import PLAIN_TEXT, UNIGRAM
 from endmark.proof.outcome import Outcome
 from endmark.proof.tokens import Tokens, why_no_reference
-from endmark.resolve.case import Case
-from endmark.rules.catalogue import ON_IDS
-from endmark.rules.diagnose import Diagnosis
-from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
+from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer
 from endmark.text import excerpt
 
 # Every faithful conversion follows its source on these.
@@ -21,15 +21,19 @@ _HARD = (*(text for text in TEXTS if text not in _PLAIN), "ﬁne Ａ café 🦙 
 _MOST_ADDED_TOKENS = 512
 
 
-async def compare_ids(case: Case, engine: Engine, reference: HfTokenizer | None, limit: str | None) -> list[Outcome]:
+async def compare_ids(
+    resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, limit: str | None
+) -> list[Outcome]:
     """`limit` is the model's `known_limit`."""
-    if case.source is None:
+    if resolved.source is None:
         return []
     if reference is None:
-        return [Outcome("ids", "skip", why_no_reference(case))]
-    added = [text for token in case.source.tokens.added if (text := case.source.tokens.texts[token]).strip("▁ ")]
+        return [Outcome("ids", "skip", why_no_reference(resolved))]
+    added = [
+        text for token in resolved.source.tokens.added if (text := resolved.source.tokens.texts[token]).strip("▁ ")
+    ]
     hard = [*_HARD, *added[:_MOST_ADDED_TOKENS]]
-    if case.source.tokenizer.kind == UNIGRAM:
+    if resolved.source.tokenizer.kind == UNIGRAM:
         hard = [text.strip() for text in hard]  # SentencePiece drops blanks at the ends, and tokenizer.json may not.
     outcomes = []
     for name, texts in ("ids", list(_PLAIN)), ("ids-hard-texts", hard):
@@ -39,7 +43,7 @@ async def compare_ids(case: Case, engine: Engine, reference: HfTokenizer | None,
             outcomes.append(Outcome(name, "pass", f"the engine gives the source's ids for {len(texts)} texts"))
             continue
         text, ours, theirs = wrong[0]
-        detail = f"{len(wrong)} of {len(texts)} texts get other ids; {_shown(text, Tokens.of(case, ours, theirs))}"
+        detail = f"{len(wrong)} of {len(texts)} texts get other ids; {_shown(text, Tokens.of(resolved, ours, theirs))}"
         if texts is hard and limit:
             outcomes.append(Outcome(name, "skip", f"{detail}; no key cures it, see {limit} in `endmark check`"))
         else:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from endmark.backends.connect import connect
 from endmark.backends.settings import EngineOptions
-from endmark.resolve.case import Case
+from endmark.checks.model import ResolvedModel
 from endmark.serve.launching import for_vectors
 from endmark.serve.retrieve.vectors import pooled
 
@@ -12,7 +12,9 @@ from endmark.serve.retrieve.vectors import pooled
 _OPTIONS = EngineOptions(context=256, slots=1, gpu_layers=0)
 
 
-async def vectors_by_pooling(case: Case, path: Path, text: str, poolings: list[str]) -> dict[str, list[float]]:
-    async with connect(case, _OPTIONS, for_vectors(case, path, _OPTIONS, "none", ())) as engine:
-        ids = [*case.needed.prefix, *(await engine.tokenize([text], False))[0], *case.needed.suffix]
+async def vectors_by_pooling(
+    resolved: ResolvedModel, path: Path, text: str, poolings: list[str]
+) -> dict[str, list[float]]:
+    async with connect(resolved, _OPTIONS, for_vectors(resolved, path, _OPTIONS, "none", ())) as engine:
+        ids = [*resolved.needed.prefix, *(await engine.tokenize([text], False))[0], *resolved.needed.suffix]
         return {pooling: (await pooled(engine, [ids], pooling))[0].tolist() for pooling in poolings}

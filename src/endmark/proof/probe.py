@@ -1,20 +1,20 @@
 """A bounded run of ordinary requests against a server that the user names."""
 
 from endmark.backends.client import Client, EngineError
+from endmark.checks.model import ResolvedModel
 from endmark.errors import UsageError
+from endmark.locate.loader import LocatedModel
+from endmark.locate.location import LocalPart
 from endmark.proof.outcome import Outcome
 from endmark.proof.probe_embedding import EmbeddingProbe
 from endmark.proof.probe_generation import GenerationProbe
 from endmark.proof.probing import Probe
-from endmark.read.locate.location import LocalPart
-from endmark.read.models import Model
-from endmark.resolve.case import Case
 
 _SECONDS_PER_REQUEST = 120
 
 
-async def probe(url: str, model: Model | None, api_key: str | None, name: str | None) -> list[Outcome]:
-    case = Case(model.reading) if model else None
+async def probe(url: str, model: LocatedModel | None, api_key: str | None, name: str | None) -> list[Outcome]:
+    resolved = ResolvedModel(model.loaded) if model else None
     part = model.location.parts[0] if model and model.location else None
     file = part.path if isinstance(part, LocalPart) else None
     client = Client(url, api_key, timeout=_SECONDS_PER_REQUEST)
@@ -26,7 +26,7 @@ async def probe(url: str, model: Model | None, api_key: str | None, name: str | 
             raise UsageError(f"cannot list the server's models: {error}") from error
         except (KeyError, IndexError, TypeError) as error:
             raise UsageError("the server lists no model at /v1/models; --name gives one") from error
-        probes: list[Probe] = [GenerationProbe(client, case, name), EmbeddingProbe(client, case, name, file)]
+        probes: list[Probe] = [GenerationProbe(client, resolved, name), EmbeddingProbe(client, resolved, name, file)]
         outcomes = [outcome for each in probes for outcome in await each.run()]
         if all(outcome.status == "skip" for outcome in outcomes):
             reasons = dict.fromkeys(outcome.detail for outcome in outcomes)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from endmark.backends.client import Client, EngineError
+from endmark.checks.model import ResolvedModel
 from endmark.errors import EndmarkError
+from endmark.formats.gguf import keys
 from endmark.proof.probing import Probe, Unobservable, Verdict
-from endmark.read.gguf import keys
-from endmark.resolve.case import Case
 from endmark.text import excerpt
 
 _SAME = 0.999
@@ -23,8 +23,8 @@ def _cosine(first: list[float], second: list[float]) -> float:
 
 
 class EmbeddingProbe(Probe):
-    def __init__(self, client: Client, case: Case | None, name: str, file: Path | None) -> None:
-        super().__init__(client, case, name)
+    def __init__(self, client: Client, resolved: ResolvedModel | None, name: str, file: Path | None) -> None:
+        super().__init__(client, resolved, name)
         self._file = file
 
     def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]:
@@ -46,16 +46,16 @@ class EmbeddingProbe(Probe):
 
     def _repeated(self, count: int) -> tuple[str, int]:
         """A text of `count` equal tokens, and their id."""
-        is_byte_level = self.case.metadata.text(keys.TOKENIZER_MODEL) == "gpt2"
-        token = self.case.vocabulary.find("Ġthe" if is_byte_level else "▁the")
+        is_byte_level = self.resolved.metadata.text(keys.TOKENIZER_MODEL) == "gpt2"
+        token = self.resolved.vocabulary.find("Ġthe" if is_byte_level else "▁the")
         if token is None:
             raise Unobservable('the vocabulary has no token for "the"')
-        adds_space = not is_byte_level and self.case.metadata.flag("tokenizer.ggml.add_space_prefix") is not False
+        adds_space = not is_byte_level and self.resolved.metadata.flag("tokenizer.ggml.add_space_prefix") is not False
         return (" the" * count)[adds_space:], token
 
     async def _is_wrapped(self, vector: list[float], count: int, token: int) -> Verdict:
         """Whether `vector` is that of `count` tokens in all, the contract's ends among them."""
-        prefix, suffix = self.case.needed.prefix, self.case.needed.suffix
+        prefix, suffix = self.resolved.needed.prefix, self.resolved.needed.suffix
         inner = [token] * (count - len(prefix) - len(suffix))
         wrapped = _cosine(vector, (await self._embed([*prefix, *inner, *suffix]))[0])
         unended = _cosine(vector, (await self._embed([*prefix, *inner, *[token] * len(suffix)]))[0])
@@ -65,7 +65,7 @@ class EmbeddingProbe(Probe):
     async def _short_text(self) -> tuple[list[float], int, int]:
         """The vector of 3 tokens, how many the model got, and how many it should have."""
         vector, count = await self._embed(self._repeated(3)[0])
-        ends, source = len(self.case.needed.prefix) + len(self.case.needed.suffix), self.case.source
+        ends, source = len(self.resolved.needed.prefix) + len(self.resolved.needed.suffix), self.resolved.source
         # One more at each end is what a doubled prefix and suffix would give.
         if count > 3 + ends + (0 if source and source.prompts.default_text else max(2, ends)):
             raise Unobservable(f"the server adds {count - 3 - ends} tokens of its own, as for a default prompt")
@@ -79,13 +79,13 @@ class EmbeddingProbe(Probe):
 
     async def _pooling(self) -> Verdict:
         """No reply tells the pooling, so the server's vector is held to those that the file gives here."""
-        if not (self.case.needed.pooling and self._file):
+        if not (self.resolved.needed.pooling and self._file):
             raise Unobservable("it needs a GGUF on this machine as --model, whose pooling is known")
-        wanted, vector = self.case.needed.pooling, (await self._embed(_TEXT))[0]
+        wanted, vector = self.resolved.needed.pooling, (await self._embed(_TEXT))[0]
         try:
             from endmark.proof.poolings import vectors_by_pooling
 
-            ours = await vectors_by_pooling(self.case, self._file, _TEXT, [wanted, "cls", "mean", "last"])
+            ours = await vectors_by_pooling(self.resolved, self._file, _TEXT, [wanted, "cls", "mean", "last"])
         except (ModuleNotFoundError, EndmarkError, EngineError) as error:
             raise Unobservable(f"it needs to run the file here, and cannot: {excerpt(str(error), 120)}") from error
         cosines = {pooling: _cosine(vector, own) for pooling, own in ours.items() if len(own) == len(vector)}
@@ -104,9 +104,9 @@ class EmbeddingProbe(Probe):
         return count == 3, f"an input of 3 ids reaches the model as {count} tokens"
 
     async def _truncation(self) -> Verdict:
-        metadata = self.case.metadata
+        metadata = self.resolved.metadata
         context = metadata.integer(metadata.key("context_length"))
-        if not self.case.needed.suffix or not context or context > _LONGEST_INPUT:
+        if not self.resolved.needed.suffix or not context or context > _LONGEST_INPUT:
             raise Unobservable("the model has no suffix to lose, or no context that a probe should fill")
         await self._short_text()
         text, token = self._repeated(context + 8)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from endmark.backends.client import EngineError, Json
 from endmark.contract.compare import compare
-from endmark.contract.terms import Applied
+from endmark.contract.values import AppliedContract
 from endmark.contract.vocabulary import TokenType
-from endmark.profiles.registry import DEFAULT
+from endmark.engines.registry import DEFAULT
 from endmark.proof.answers import QUESTIONS
 from endmark.proof.probing import Probe, Unobservable, Verdict
 from endmark.text import excerpt
@@ -84,12 +84,12 @@ class GenerationProbe(Probe):
 
     def _all_ends(self) -> list[int]:
         """The contract's, and those that an engine may stop on besides."""
-        return sorted({*self.case.needed.stop, *self.case.view(DEFAULT).applied.stop})[:_MOST_IDS]
+        return sorted({*self.resolved.needed.stop, *self.resolved.view(DEFAULT).applied.stop})[:_MOST_IDS]
 
     def _inner_marker(self) -> int:
         """A control token that neither starts a text nor ends one."""
-        vocabulary, taken = self.case.vocabulary, {*self._all_ends(), *self.case.needed.prefix}
-        tokens = (*self.case.turns.delimiters, *vocabulary.matched_whole.values())
+        vocabulary, taken = self.resolved.vocabulary, {*self._all_ends(), *self.resolved.needed.prefix}
+        tokens = (*self.resolved.turns.delimiters, *vocabulary.matched_whole.values())
         for token in tokens:
             if vocabulary.type(token) == TokenType.CONTROL and token not in taken:
                 return token
@@ -107,11 +107,11 @@ class GenerationProbe(Probe):
         return stopped > 0, f"{stopped} of {len(replies)} short answers end within {_ANSWER_TOKENS} tokens"
 
     async def _stop_ids(self) -> Verdict:
-        needed, describe = self.case.needed, self.case.vocabulary.describe_all
+        needed, describe = self.resolved.needed, self.resolved.vocabulary.describe_all
         if not (stop := needed.stop[:_MOST_IDS]):
             raise Unobservable("nothing names an end for this model")
         tried = sorted(set(stop).union(*needed.alternatives.values()))
-        seen = Applied(stop=tuple([token for token in tried if (await self._forced(token, _FEW)).stopped]))
+        seen = AppliedContract(stop=tuple([token for token in tried if (await self._forced(token, _FEW)).stopped]))
         passed = [token for token in compare(needed, seen).tokens("stop", "missing") if token in stop]
         return not passed, f"runs past {describe(passed)}" if passed else f"stops on {describe(stop)}"
 
@@ -120,7 +120,7 @@ class GenerationProbe(Probe):
         wanted = self._natural.length + _FEW
         if self._natural.stopped and (count := (await self._chat(wanted + 1, **fields(wanted))).length) < wanted:
             return False, f"{field} is silently ignored: the answer has {count} tokens, not {wanted}"
-        ends, describe = self._all_ends(), self.case.vocabulary.describe_all
+        ends, describe = self._all_ends(), self.resolved.vocabulary.describe_all
         early = [token for token in ends if (await self._forced(token, _FEW + 1, **fields(_FEW))).length < _FEW]
         return not early, f"still ends on {describe(early)}" if early else f"holds off {describe(ends)}"
 
@@ -132,7 +132,7 @@ class GenerationProbe(Probe):
 
     async def _stop_token_ids(self) -> Verdict:
         words = self._natural.text.split()[1:-1][:_FEW]
-        ids = self.case.vocabulary.find_all(space + word for word in words for space in "Ġ▁")
+        ids = self.resolved.vocabulary.find_all(space + word for word in words for space in "Ġ▁")
         if not ids:
             raise Unobservable("no word of the answer is one token")
         reply = await self._chat(_ANSWER_TOKENS, stop_token_ids=ids)
@@ -141,12 +141,12 @@ class GenerationProbe(Probe):
 
     async def _special_stop_string(self) -> Verdict:
         token = self._inner_marker()
-        reply = await self._forced(token, _FEW, stop=[self.case.vocabulary.text(token)])
+        reply = await self._forced(token, _FEW, stop=[self.resolved.vocabulary.text(token)])
         verb = "ends" if reply.stopped else "does not end"
-        return reply.stopped, f"the stop string {self.case.vocabulary.describe(token)} {verb} the answer"
+        return reply.stopped, f"the stop string {self.resolved.vocabulary.describe(token)} {verb} the answer"
 
     async def _one_bos(self) -> Verdict:
-        prefix, text = self.case.needed.prefix, self.case.vocabulary.text
+        prefix, text = self.resolved.needed.prefix, self.resolved.vocabulary.text
         marker = text(self._inner_marker())
         prompts = dict.fromkeys([marker, "".join(map(text, prefix)) + marker])
         counts = [(await self._call("/v1/completions", {"prompt": p, "max_tokens": 1})).prompt_count for p in prompts]
@@ -157,11 +157,11 @@ class GenerationProbe(Probe):
 
     async def _user_text(self) -> Verdict:
         token = self._inner_marker()
-        marked = await self._chat(1, self._question + self.case.vocabulary.text(token) * _FEW)
+        marked = await self._chat(1, self._question + self.resolved.vocabulary.text(token) * _FEW)
         extra = marked.prompt_count - self._natural.prompt_count
         if extra < _FEW:
             raise Unobservable("usage does not count the whole prompt")
-        described = self.case.vocabulary.describe(token)
+        described = self.resolved.vocabulary.describe(token)
         return extra >= 2 * _FEW, f"{_FEW} times {described} in a message make {extra} tokens"
 
     async def _id_prompt(self) -> Verdict:

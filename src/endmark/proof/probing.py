@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from endmark.backends.client import Client, EngineError
+from endmark.checks.model import ResolvedModel
 from endmark.proof.outcome import Outcome, judged
-from endmark.resolve.case import Case
 from endmark.text import excerpt
 
 Verdict: TypeAlias = tuple[bool, str]
@@ -18,13 +18,13 @@ class Unobservable(Exception):
 
 
 class Probe(ABC):
-    def __init__(self, client: Client, case: Case | None, name: str) -> None:
+    def __init__(self, client: Client, resolved: ResolvedModel | None, name: str) -> None:
         self.client = client
         self.name = name
-        self._case = case
+        self._case = resolved
 
     @property
-    def case(self) -> Case:
+    def resolved(self) -> ResolvedModel:
         if self._case is None:
             raise Unobservable("it needs the model's ids, which --model supplies")
         return self._case

@@ -9,18 +9,18 @@ import numpy as np
 from endmark.backends.client import EngineError
 from endmark.backends.engine import Engine
 from endmark.backends.settings import EngineOptions
+from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError, UsageError, WrongResults
+from endmark.formats.hf.files import Folder
+from endmark.locate.loader import LocatedModel
 from endmark.proof.outcome import Outcome, judged
-from endmark.read.models import Model
-from endmark.read.source.files import Folder
-from endmark.resolve.case import Case
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.requests import Cutting, Embedding, Rerank
 from endmark.serve.retrieve.reranking import ByEngine, Reranker
 from endmark.serve.retrieve.vectors import pooled_by_engine
 from endmark.serve.retrieve.weights.arrays import Array
 from endmark.serve.retrieve.weights.layers import normalized, score_activation
-from endmark.serve.served import Policy
+from endmark.serve.served_model import Policy
 from endmark.serve.session import Session, open_session
 from endmark.text import excerpt
 
@@ -50,11 +50,11 @@ _WORST_QUANTIZATION = {"embedding": 0.1, "reranker": 1.0}
 
 
 class Retrieval:
-    def __init__(self, model: Model, case: Case, options: EngineOptions) -> None:
+    def __init__(self, model: LocatedModel, resolved: ResolvedModel, options: EngineOptions) -> None:
         self._model = model
-        self._case = case
+        self._case = resolved
         self._options = options
-        self._name = "vectors" if case.kind == "embedding" else "scores"
+        self._name = "vectors" if resolved.kind == "embedding" else "scores"
         self._inputs: dict[str, tuple[str, ...]] = dict(_INPUTS)
         self._plain: dict[str, Array | str] = {}
         """The engine's result for each text, or its refusal."""

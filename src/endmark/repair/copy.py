@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from endmark.errors import ModelError, WriteError, reason
-from endmark.read.locate.location import Stream
-from endmark.repair import blocks
+from endmark.locate.location import Stream
+from endmark.repair.gguf import blocks
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the amount done and the total."""

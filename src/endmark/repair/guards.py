@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from endmark.errors import InPlaceRefused, OllamaBlob
-from endmark.read.locate.location import real
-from endmark.read.locate.records import folder_of
+from endmark.locate.location import real
+from endmark.locate.records import folder_of
 
 
 def is_in_hub_cache(given: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from endmark.errors import WriteError
-from endmark.read.locate.ollama_model import OllamaModel
+from endmark.formats.ollama.manifest import OllamaModel
 from endmark.text import excerpt
 
 # Ollama's parser has no escapes: a value ends at the first line that ends with three quotes.

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from endmark.backends.client import Json
 from endmark.serve.errors import Refusal
-from endmark.serve.served import Served
+from endmark.serve.served_model import Served
 
 Tokenize: TypeAlias = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
 

@@ -7,23 +7,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from endmark.backends.flags import has_flag_for
 from endmark.backends.llama_server import LlamaServer
+from endmark.checks.catalogue import ON_IDS, ON_TEMPLATES
+from endmark.checks.diagnose import diagnose
+from endmark.checks.model import ResolvedModel
 from endmark.errors import WriteError, WrongResults, reason
-from endmark.read.gguf import keys
-from endmark.read.gguf.metadata import Edit
-from endmark.read.gguf.writer import encode_header
-from endmark.read.headers import HeaderReader
-from endmark.read.locate.location import LocalPart, numbered, real
-from endmark.read.models import Model, local_path
-from endmark.read.reading import PackagingEdit
-from endmark.read.template.lenient import mishandled
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.writer import encode_header
+from endmark.formats.loaded_model import ModelfileEdit
+from endmark.formats.template.lenient import mishandled
+from endmark.locate.headers import HeaderReader
+from endmark.locate.loader import LocatedModel, local_path
+from endmark.locate.location import LocalPart, numbered, real
 from endmark.repair.cache import cache_folder
-from endmark.repair.output import write_output
+from endmark.repair.gguf.output import write_output
+from endmark.repair.launch_flags import has_flag_for
 from endmark.repair.plan import plan_repair
-from endmark.resolve.case import Case
-from endmark.rules.catalogue import ON_IDS, ON_TEMPLATES
-from endmark.rules.diagnose import diagnose
 from endmark.text import listed, printable
 
 _log = logging.getLogger("endmark")
@@ -31,28 +31,28 @@ _log = logging.getLogger("endmark")
 
 @dataclass(frozen=True)
 class Repaired:
-    model: Model
+    model: LocatedModel
     """The one for the engine to load."""
-    case: Case
+    resolved: ResolvedModel
     """As the engine will see it."""
     edits: tuple[Edit, ...] = ()
     overrides: tuple[Edit, ...] = ()
     """The edits that are not in the file that it loads."""
 
 
-def repaired(model: Model, case: Case, backend: type[LlamaServer]) -> Repaired:
+def repaired(model: LocatedModel, resolved: ResolvedModel, backend: type[LlamaServer]) -> Repaired:
     """By flags if they can say it all, and otherwise by a copy."""
-    edits = tuple(edit for edit in plan_repair(case, backend.profiles).edits if _is_for_the_engine(edit, case))
+    edits = tuple(edit for edit in plan_repair(resolved, backend.profiles).edits if _is_for_the_engine(edit, resolved))
     if not edits:
-        return Repaired(model, case)
-    edited = case.edited(edits)
+        return Repaired(model, resolved)
+    edited = resolved.edited(edits)
     told = tuple(edit for edit in edits if backend.takes_flags() and has_flag_for(edit, edited.metadata))
     if told == edits:
         return Repaired(model, edited, edits, told)
     try:
         return Repaired(_cached_copy(model, edits), edited, edits)
     except WriteError as error:
-        left, partly = [edit.key for edit in edits if edit not in told], case.edited(told)
+        left, partly = [edit.key for edit in edits if edit not in told], resolved.edited(told)
         cause = f"{printable(listed(left))} stays uncorrected: {error}; ENDMARK_CACHE names another folder"
         errors = diagnose(partly, backend.profiles).errors
         changes_template = any(key.startswith(keys.CHAT_TEMPLATE) for key in left)
@@ -62,32 +62,32 @@ def repaired(model: Model, case: Case, backend: type[LlamaServer]) -> Repaired:
         return Repaired(model, partly, told, told)
 
 
-def loses_messages(model: Model) -> bool:
+def loses_messages(model: LocatedModel) -> bool:
     """Whether the chat template silently leaves out a message that `--lenient` would keep."""
-    case = Case(model.reading)
-    rendering = case.edited(case.facts.asked).facts.own_rendering if case.generates else None
+    resolved = ResolvedModel(model.loaded)
+    rendering = resolved.edited(resolved.facts.asked).facts.own_rendering if resolved.generates else None
     return rendering is not None and not rendering.drops.isdisjoint(mishandled(rendering))
 
 
-def warn_of_what_remains(case: Case, profile: str) -> None:
+def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:
     """The server sees to a prompt's ends and to stops itself, but a chat's layout and ids are the engine's."""
-    for error in diagnose(case, [profile]).errors if case.generates else ():
+    for error in diagnose(resolved, [profile]).errors if resolved.generates else ():
         if error.rule in ON_IDS | ON_TEMPLATES:
             _log.warning("serving does not cure error[%s]: %s", error.rule, printable(error.evidence))
 
 
-def _is_for_the_engine(edit: Edit, case: Case) -> bool:
+def _is_for_the_engine(edit: Edit, resolved: ResolvedModel) -> bool:
     """A retriever's pooling, prompt and head are applied by the server itself."""
-    if isinstance(edit, PackagingEdit):  # It is for Ollama's Modelfile.
+    if isinstance(edit, ModelfileEdit):  # It is for Ollama's Modelfile.
         return False
-    return case.generates or edit.key.startswith(("tokenizer.ggml.", case.metadata.key("attention.")))
+    return resolved.generates or edit.key.startswith(("tokenizer.ggml.", resolved.metadata.key("attention.")))
 
 
 def _digest(pieces: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(pieces)).hexdigest()[:16]
 
 
-def _cached_copy(model: Model, edits: tuple[Edit, ...]) -> Model:
+def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
     """llama.cpp reads keys and weights from one file, and takes none as a later part that does not say that it is."""
     assert model.location is not None and model.header is not None
     original = real(local_path(model))
@@ -103,7 +103,7 @@ def _cached_copy(model: Model, edits: tuple[Edit, ...]) -> Model:
         write_output(model._replace(location=location), edits, paths, force=True, progress=None)
     location = replace(model.location, parts=tuple(map(LocalPart, paths)))
     header, metadata = HeaderReader().read(location)
-    return model._replace(location=location, header=header, reading=replace(model.reading, metadata=metadata))
+    return model._replace(location=location, header=header, loaded=replace(model.loaded, metadata=metadata))
 
 
 def _clear(folder: Path, keep: str) -> None:

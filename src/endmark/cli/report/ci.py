@@ -6,9 +6,9 @@ from typing import Any
 from urllib.parse import quote
 
 from endmark.api.reports import Report
+from endmark.checks.catalogue import RULES
+from endmark.checks.findings import Finding
 from endmark.cli.output import RunnerCommand, harmless
-from endmark.rules.catalogue import RULES
-from endmark.rules.findings import Finding
 from endmark.text import printable
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from endmark.api.reports import Report
-from endmark.contract.terms import contract_document
+from endmark.contract.values import contract_document
 
 if TYPE_CHECKING:
     from endmark.api.describing import Description

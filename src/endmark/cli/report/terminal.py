@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from endmark.api.reports import Report
+from endmark.checks.findings import SEVERITIES, Skipped
 from endmark.cli.report.style import style
-from endmark.contract.terms import FIELDS, GENERATORS, Contract
-from endmark.rules.findings import SEVERITIES, Skipped
+from endmark.contract.values import FIELDS, GENERATORS, Contract
 from endmark.text import counted, excerpt, listed, printable
 
 if TYPE_CHECKING:

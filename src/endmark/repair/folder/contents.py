@@ -4,39 +4,39 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from endmark.checks.model import ResolvedModel
 from endmark.errors import UsageError
-from endmark.read.gguf import keys
-from endmark.read.gguf.metadata import Edit
-from endmark.read.source.chat_templates import PROCESSOR_FILES, TemplateInFile
-from endmark.read.source.ends import EndsEdit
-from endmark.read.source.files import Node, read_bytes, read_json
-from endmark.read.source.flaws import CleanedFile
-from endmark.read.source.modules import pooling_settings
-from endmark.read.source.reader import Source
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Edit
+from endmark.formats.hf.chat_templates import PROCESSOR_FILES, TemplateInFile
+from endmark.formats.hf.eos_ids import EosIdsEdit
+from endmark.formats.hf.files import Node, read_bytes, read_json
+from endmark.formats.hf.malformed import CleanedFile
+from endmark.formats.hf.modules import pooling_settings
+from endmark.formats.hf.source import Source
 from endmark.repair.folder.json_text import with_value
 from endmark.repair.folder.settings import generation_settings, post_processor, with_pinned_token
-from endmark.resolve.case import Case
 
 _ROLES = {keys.BOS: "bos", keys.EOS: "eos", keys.PAD: "pad", keys.UNK: "unk", keys.SEP: "sep", keys.MASK: "mask"}
 _GENERATION, _SETTINGS = "generation_config.json", "tokenizer_config.json"
 
 
-def new_contents(case: Case, edits: Iterable[Edit]) -> dict[str, bytes | None]:
+def new_contents(resolved: ResolvedModel, edits: Iterable[Edit]) -> dict[str, bytes | None]:
     """By file name, for those that change. None removes a file."""
-    draft = Draft(case)
+    draft = Draft(resolved)
     edits = list(edits)
-    draft.set_templates(case.metadata.edited(edits).chat_templates)
+    draft.set_templates(resolved.metadata.edited(edits).chat_templates)
     for edit in edits:
         draft.apply(edit)
     return draft.changed()
 
 
 class Draft:
-    def __init__(self, case: Case) -> None:
-        assert case.source is not None
-        self._case = case
-        self._source: Source = case.source
-        self._templates = dict(case.source.templates)
+    def __init__(self, resolved: ResolvedModel) -> None:
+        assert resolved.source is not None
+        self._case = resolved
+        self._source: Source = resolved.source
+        self._templates = dict(resolved.source.templates)
         self._texts: dict[str, str | None] = {}
 
     def changed(self) -> dict[str, bytes | None]:
@@ -45,7 +45,7 @@ class Draft:
 
     def apply(self, edit: Edit) -> None:
         value = edit.value.data if edit.value else None
-        if isinstance(edit, EndsEdit):
+        if isinstance(edit, EosIdsEdit):
             self.change_ends(edit.added, edit.dropped)
         elif isinstance(edit, CleanedFile):
             self._texts[edit.key] = edit.content.decode() or None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from operator import eq
 
-from endmark.read.source.files import Files, read_bytes
+from endmark.formats.hf.files import Files, read_bytes
 from endmark.text import excerpt
 
 _LONGEST_LINE = 400

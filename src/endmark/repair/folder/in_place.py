@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from endmark.errors import InPlaceRefused, ModelError, WriteError, reason
-from endmark.read.locate.location import real
-from endmark.repair import keeping
+from endmark.locate.location import real
+from endmark.repair import durable_io
 from endmark.repair.folder.record import Record, State, read_record
 from endmark.repair.guards import is_in_hub_cache, one_at_a_time
 from endmark.text import listed
@@ -28,7 +28,7 @@ def locked(given: Path) -> Iterator["InPlace"]:
             try:
                 yield InPlace(folder)
             finally:
-                keeping.tidy(folder)
+                durable_io.tidy(folder)
     except OSError as error:
         raise WriteError(f"{given}: cannot write: {reason(error)}") from error
     except (KeyboardInterrupt, SystemExit) as interruption:
@@ -52,13 +52,13 @@ class InPlace:
         self._refuse_unsafe(new)
         record = read_record(self._folder, "undo") or Record({})
         if record.strangers(self._folder):
-            kept = keeping.set_aside(self._folder, "undo")
+            kept = durable_io.set_aside(self._folder, "undo")
             self.notes.append(f"The folder had changed since its last repair, whose record is now {kept.name}.")
             record = Record({})
         current = {name: State.of(self._folder / name) for name in new}
         known = {name: [*record.known.get(name, ()), state.fingerprint] for name, state in new.items()}
         record = Record({**current, **record.states}, {**record.known, **known})
-        keeping.write_durably(self._folder, "undo", record.encoded())
+        durable_io.write_durably(self._folder, "undo", record.encoded())
         self._journalled(new)
 
     def undo(self) -> None:
@@ -66,7 +66,7 @@ class InPlace:
             raise ModelError(f"{self._folder}: nothing to undo: it has no undo record")
         self._require_unchanged(record, "undo would lose that")
         self._journalled(record.states)
-        keeping.remove(self._folder, "undo")
+        durable_io.remove(self._folder, "undo")
 
     def _require_unchanged(self, record: Record, consequence: str) -> None:
         self._refuse_unsafe(record.states)
@@ -82,25 +82,25 @@ class InPlace:
 
     def _journalled(self, states: Mapping[str, State]) -> None:
         before = {name: [State.of(self._folder / name).fingerprint] for name in states}
-        keeping.write_durably(self._folder, "journal", Record(states, before).encoded())
+        durable_io.write_durably(self._folder, "journal", Record(states, before).encoded())
         self._carry_out(states)
 
     def _carry_out(self, states: Mapping[str, State]) -> None:
         for name, state in states.items():
             if State.of(path := self._folder / name) != state:
                 self._put(path, state)
-        keeping.remove(self._folder, "journal")
+        durable_io.remove(self._folder, "journal")
 
     def _put(self, path: Path, state: State) -> None:
-        scratch = keeping.scratch_path(self._folder)
+        scratch = durable_io.scratch_path(self._folder)
         scratch.unlink(missing_ok=True)
         if state.link is not None:
             scratch.symlink_to(state.link)
         elif state.content is not None:
             is_own = path.is_file() and not path.is_symlink()
-            with keeping.create_like(path if is_own else self._folder, scratch) as file:
+            with durable_io.create_like(path if is_own else self._folder, scratch) as file:
                 file.write(state.content)
-                keeping.sync(file)
+                durable_io.sync(file)
             with suppress(PermissionError):
                 scratch.chmod(stat.S_IMODE((path if is_own else scratch).stat().st_mode))
         if os.path.lexists(scratch):
@@ -108,4 +108,4 @@ class InPlace:
             scratch.replace(path)
         else:
             path.unlink()
-        keeping.sync_folder(path.parent)
+        durable_io.sync_folder(path.parent)

@@ -7,10 +7,10 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from endmark.errors import SourceError, reason
-from endmark.read.locate.hub import Repository
-from endmark.read.locate.location import real
-from endmark.read.source.files import Files, Folder
-from endmark.read.source.modules import read_modules
+from endmark.formats.hf.files import Files, Folder
+from endmark.formats.hf.modules import read_modules
+from endmark.locate.hub import Repository
+from endmark.locate.location import real
 from endmark.text import excerpt
 
 _NOT_THE_MODELS = (".git", ".cache")

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from endmark.errors import UsageError, WriteError, reason
-from endmark.read.locate.location import Stream, has_beside, real
-from endmark.read.source.files import Files, Folder
+from endmark.formats.hf.files import Files, Folder
+from endmark.locate.location import Stream, has_beside, real
 from endmark.repair.copy import Progress, copy_bytes, require_space
 from endmark.repair.folder.listing import Listing, is_read_by_loaders, list_copy
 from endmark.repair.guards import is_in_hub_cache

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from endmark.errors import ModelError
-from endmark.read.locate.records import record_path
-from endmark.repair.record import digest
+from endmark.locate.records import record_path
+from endmark.repair.gguf.record import digest
 
 VERSION = 1
 _MAGIC = b"endmark-folder"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from endmark.contract.terms import Contract
-from endmark.read.source.files import Node
+from endmark.contract.values import Contract
+from endmark.formats.hf.files import Node
 
 # What `GenerationConfig.from_model_config` takes from config.json.
 _GENERATION_KEYS = (

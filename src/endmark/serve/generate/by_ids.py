@@ -10,7 +10,7 @@ from endmark.serve.encoding import Encoder
 from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import Sampling, with_bans
 from endmark.serve.generate.stop_strings import StopStrings
-from endmark.serve.served import Served
+from endmark.serve.served_model import Served
 
 # A token can end inside a character, and the engine reports only whole ones.
 _LONGEST_CHARACTER = 4

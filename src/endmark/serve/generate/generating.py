@@ -23,7 +23,7 @@ from endmark.serve.generate.plan import (
 from endmark.serve.generate.replies import NativeReply, OpenAiReply, Reply, Steps
 from endmark.serve.generate.tools import ToolSupport
 from endmark.serve.requests import Chat, Completion, Generation, Infill
-from endmark.serve.served import Served
+from endmark.serve.served_model import Served
 
 
 class Generator:

@@ -8,7 +8,7 @@ from endmark.backends.client import EngineError, Json
 from endmark.serve.errors import Refusal
 from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import PassThrough
-from endmark.serve.served import Served
+from endmark.serve.served_model import Served
 
 _TEXTS = ("reasoning_content", "reasoning", "content")
 

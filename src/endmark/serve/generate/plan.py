@@ -12,7 +12,7 @@ from endmark.serve.escaping import ZERO_WIDTH_SPACE, Escape
 from endmark.serve.generate.limits import refuse_excess, refuse_many_parts, refuse_overlong, texts_in
 from endmark.serve.generate.tools import narrowed_tools, refuse_unusable_tools
 from endmark.serve.requests import MAX_CHOICES, Chat, Completion, Generation, Infill
-from endmark.serve.served import Served
+from endmark.serve.served_model import Served
 
 _PROMPT_FIELDS = ("messages", "tools", "documents", "chat_template_kwargs")
 _TEMPLATE_FIELDS = (

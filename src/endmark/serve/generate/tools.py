@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from endmark.backends.client import EngineError, Json
 from endmark.backends.engine import Engine
-from endmark.read.template import probes
+from endmark.formats.template import probes
 from endmark.serve.errors import Refusal
 from endmark.serve.requests import Chat
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from endmark.backends.client import EngineError
-from endmark.contract.terms import contract_document
+from endmark.contract.values import contract_document
 from endmark.serve.errors import Refusal
 from endmark.serve.http.forwarding import add_forwarded_routes
 from endmark.serve.http.generation import add_generation_routes

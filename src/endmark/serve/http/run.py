@@ -12,10 +12,10 @@ import uvicorn
 
 from endmark.backends.settings import EngineOptions
 from endmark.errors import UsageError, reason
-from endmark.read.models import Model
+from endmark.locate.loader import LocatedModel
 from endmark.serve.http.app import make_app
 from endmark.serve.http.guard import Access
-from endmark.serve.served import Policy
+from endmark.serve.served_model import Policy
 from endmark.serve.session import open_session
 from endmark.text import printable
 
@@ -32,7 +32,9 @@ class _Server(uvicorn.Server):
         yield
 
 
-def serve(model: Model, options: EngineOptions, policy: Policy, address: tuple[str, int], access: Access) -> None:
+def serve(
+    model: LocatedModel, options: EngineOptions, policy: Policy, address: tuple[str, int], access: Access
+) -> None:
     # A port that is taken should fail now, not after the model has loaded.
     with _bound(*address) as listener:
         host, port = listener.getsockname()[:2]

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from endmark.read.source.messages import Frame, MessageTemplate, Shape
-from endmark.resolve.families import TaskPrompts, is_named_like_openai
+from endmark.formats.hf.messages import Frame, MessageTemplate, Shape
+from endmark.models.retrievers import TaskPrompts, is_named_like_openai
 from endmark.serve.errors import Refusal
 from endmark.serve.retrieve.inputs import Inputs
-from endmark.serve.retrieve.prompting import Prompting
 from endmark.serve.retrieve.requests import Embedding
+from endmark.serve.retrieve.task_prompts import Prompting
 from endmark.serve.retrieve.tokens import joined_parts
 from endmark.serve.retrieve.truncation import Room
 from endmark.serve.retrieve.vectors import pooled

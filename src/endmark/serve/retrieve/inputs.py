@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from endmark.read.source.messages import Frame
-from endmark.read.source.reader import Source
+from endmark.formats.hf.messages import Frame
+from endmark.formats.hf.source import Source
 from endmark.serve.encoding import Encoder, Tokenize
 from endmark.serve.errors import Refusal
 from endmark.serve.retrieve.requests import Cutting
 from endmark.serve.retrieve.truncation import Room, cut_pair
-from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
-from endmark.serve.served import Served
+from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer
+from endmark.serve.served_model import Served
 
 _T = TypeVar("_T")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from endmark.errors import SourceError
-from endmark.read.source.messages import Frame, MessageTemplate, Shape
+from endmark.formats.hf.messages import Frame, MessageTemplate, Shape
 from endmark.serve.errors import Refusal
 from endmark.serve.retrieve.inputs import Inputs, Pair
 from endmark.serve.retrieve.prompts import INSTRUCTION, around_the_document

@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path, PurePath
 
 from endmark.backends.engine import Engine
+from endmark.checks.diagnose import diagnose
+from endmark.checks.model import ResolvedModel
+from endmark.checks.rerank import SPOILING, has_sound_pooler_head, needs_segments
 from endmark.contract.compare import Differences
+from endmark.engines.llama_cpp.builds import NEWEST
+from endmark.engines.registry import DEFAULT
 from endmark.errors import SourceError, UsageError, WrongResults
-from endmark.profiles.builds import NEWEST
-from endmark.profiles.registry import DEFAULT
-from endmark.read.gguf import keys
-from endmark.read.gguf.edits import set_pooling
-from endmark.read.models import Model
-from endmark.read.source.messages import MessageTemplate
-from endmark.read.source.settings import Settings, read_settings
-from endmark.resolve.case import Case
-from endmark.resolve.families import ASSUMED_SETTINGS, find_task_prompts
-from endmark.rules.diagnose import diagnose
-from endmark.rules.rerank import SPOILING, has_sound_pooler_head, needs_segments
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.edits import set_pooling
+from endmark.formats.hf.messages import MessageTemplate
+from endmark.formats.hf.settings import Settings, read_settings
+from endmark.locate.loader import LocatedModel
+from endmark.models.retrievers import ASSUMED_SETTINGS, find_task_prompts
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.inputs import Inputs
 from endmark.serve.retrieve.layouts import ROLES, AsPair, InPrompt, InTemplate, Layout
@@ -42,28 +42,28 @@ class Setup:
     """A file to run in place of the model's."""
 
 
-def retriever_setup(model: Model, case: Case, is_upstream: bool) -> Setup:
-    settings = _honoured_settings(case)
-    if case.kind == "embedding":
-        setup = _embedder_setup(model, case, settings)
+def retriever_setup(model: LocatedModel, resolved: ResolvedModel, is_upstream: bool) -> Setup:
+    settings = _honoured_settings(resolved)
+    if resolved.kind == "embedding":
+        setup = _embedder_setup(model, resolved, settings)
     else:
-        setup = _RerankerChoice(model, case, settings, is_upstream).setup()
+        setup = _RerankerChoice(model, resolved, settings, is_upstream).setup()
 
     def build(inputs: Inputs) -> Embedder | Reranker:
         for found in inputs.served.differences.of("pooling.attention"):
             cause = f"{found.because}, but the engine lets a token look back only; `endmark fix --source` repairs that"
-            raise WrongResults("vectors" if case.kind == "embedding" else "scores", cause)
+            raise WrongResults("vectors" if resolved.kind == "embedding" else "scores", cause)
         return setup.build(inputs)
 
     return replace(setup, build=build)
 
 
-def _honoured_settings(case: Case) -> Settings | None:
-    if case.source is None or case.source_is_a_parent:
+def _honoured_settings(resolved: ResolvedModel) -> Settings | None:
+    if resolved.source is None or resolved.source_is_a_parent:
         return None
-    settings = read_settings(case.source)
-    if setting := next(settings.unhonoured(ASSUMED_SETTINGS.get(case.source.model_type, {})), None):
-        raise SourceError(f"{case.source.name}: {setting} changes the result, and is not supported")
+    settings = read_settings(resolved.source)
+    if setting := next(settings.unhonoured(ASSUMED_SETTINGS.get(resolved.source.model_type, {})), None):
+        raise SourceError(f"{resolved.source.name}: {setting} changes the result, and is not supported")
     return settings
 
 
@@ -75,27 +75,27 @@ def _pools_wrongly(differences: Differences) -> bool:
     return bool(differences.of("pooling") or differences.of("pooling.prompt"))
 
 
-def _embedder_setup(model: Model, case: Case, settings: Settings | None) -> Setup:
-    wanted = case.needed.pooling
+def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Settings | None) -> Setup:
+    wanted = resolved.needed.pooling
     if wanted is None:
         raise UsageError("nothing says how this embedder pools; pass --source, or --set pooling=mean, cls or last")
     # What is left once the engine has been told the pooling is ours to do.
-    told = [set_pooling(case.metadata, wanted)] if wanted in keys.POOLING_NAMES else []
-    left = case.differences(DEFAULT, told)
+    told = [set_pooling(resolved.metadata, wanted)] if wanted in keys.POOLING_NAMES else []
+    left = resolved.differences(DEFAULT, told)
     lacking = next(iter(left.of("pooling.dense")), None)
     if lacking and lacking.applied:
         raise WrongResults(
             "vectors", "this file has only some of the dense layers; `endmark fix --source` adds the rest"
         )
-    if case.source and case.source.modules:
-        after, normalizes = layers.after_pooling(case.source, skip_dense=not lacking)
+    if resolved.source and resolved.source.modules:
+        after, normalizes = layers.after_pooling(resolved.source, skip_dense=not lacking)
     elif lacking:
         raise WrongResults("vectors", "this file lacks the model's dense layers, which --source supplies")
     else:
         after, normalizes = [], True
-    template, names = _template(settings), [*(case.source.model_names[:1] if case.source else ()), model.name]
+    template, names = _template(settings), [*(resolved.source.model_names[:1] if resolved.source else ()), model.name]
     # A template says itself what a text is for.
-    family = None if template else find_task_prompts(case.metadata, (PurePath(name).name for name in names))
+    family = None if template else find_task_prompts(resolved.metadata.names, (PurePath(name).name for name in names))
 
     def build(inputs: Inputs) -> Embedder:
         engine = inputs.served.engine
@@ -120,18 +120,20 @@ def _embedder_setup(model: Model, case: Case, settings: Settings | None) -> Setu
 class _RerankerChoice:
     """By ids with the head applied here wherever that can be done, and otherwise by the engine's own route."""
 
-    def __init__(self, model: Model, case: Case, settings: Settings | None, is_upstream: bool) -> None:
-        self._model, self._case, self._settings, self._is_upstream = model, case, settings, is_upstream
+    def __init__(
+        self, model: LocatedModel, resolved: ResolvedModel, settings: Settings | None, is_upstream: bool
+    ) -> None:
+        self._model, self._case, self._settings, self._is_upstream = model, resolved, settings, is_upstream
         self._scored = settings.scored_tokens if settings else ()
-        self._form = heads.normed_form(case, settings)
-        if outside := [token for token in self._scored if token not in case.vocabulary]:
+        self._form = heads.normed_form(resolved, settings)
+        if outside := [token for token in self._scored if token not in resolved.vocabulary]:
             raise SourceError(f"the source's LogitScore module names the id {outside[0]}, which the model lacks")
 
     def setup(self) -> Setup:
-        case, tensors = self._case, self._case.metadata.tensors
-        if not (case.needed.prompt or self._scored) and (labels := _label_count(case)) > 1:
+        resolved, tensors = self._case, self._case.metadata.tensors
+        if not (resolved.needed.prompt or self._scored) and (labels := _label_count(resolved)) > 1:
             raise UsageError(f"this model's head gives {labels} labels, and nothing says which one means relevant")
-        layout, answers, activation = self._layout(), self._scored or case.needed.answers or (), self._activation()
+        layout, answers, activation = self._layout(), self._scored or resolved.needed.answers or (), self._activation()
 
         def by_answers(inputs: Inputs) -> Reranker:
             if not inputs.served.engine.has_native_routes:
@@ -145,8 +147,8 @@ class _RerankerChoice:
         if head is None:
             return Setup("rank", partial(self._by_engine, layout))
         copy = None
-        if isinstance(layout, AsPair) and self._settings and self._settings.sends_segments and needs_segments(case):
-            layout, copy = AsPair(second_segment=len(case.vocabulary)), segmented_copy(self._model)
+        if isinstance(layout, AsPair) and self._settings and self._settings.sends_segments and needs_segments(resolved):
+            layout, copy = AsPair(second_segment=len(resolved.vocabulary)), segmented_copy(self._model)
         reranker = partial(WithOwnHead, activation=activation, layout=layout, pooling=head.pooling, head=head.layers)
         pooling = head.pooling if head.pooling in keys.POOLING_NAMES else "none"
         return Setup(pooling, lambda inputs: reranker(inputs=inputs), copy)
@@ -163,27 +165,27 @@ class _RerankerChoice:
         return layers.sigmoid if needed.answers else layers.identity
 
     def _head(self) -> heads.Head | None:
-        model, case, settings = self._model, self._case, self._settings
+        model, resolved, settings = self._model, self._case, self._settings
         if settings and self._scored:
-            return heads.logit_head(model, case, settings, self._scored)
-        if case.needed.prompt:
-            return heads.yes_no_head(model) if case.needed.answers else None
-        if not case.needed.pair:
+            return heads.logit_head(model, resolved, settings, self._scored)
+        if resolved.needed.prompt:
+            return heads.yes_no_head(model) if resolved.needed.answers else None
+        if not resolved.needed.pair:
             return None
         if settings and (head := heads.source_head(settings)):
             return head
-        return heads.file_head(model, case, self._form) if self._form or has_sound_pooler_head(case) else None
+        return heads.file_head(model, resolved, self._form) if self._form or has_sound_pooler_head(resolved) else None
 
     def _by_engine(self, layout: Layout, inputs: Inputs) -> Reranker:
-        case, engine = self._case, inputs.served.engine
+        resolved, engine = self._case, inputs.served.engine
         if unmet := self._beyond_the_engine(layout, engine):
             cure = "--source needs the model's safetensors" if engine.launch else "leave out --upstream"
             raise WrongResults("scores", f"the engine's own route may not {unmet}; {cure}")
         if engine.reads_source:
             return ByEngine(inputs=inputs, activation=layers.identity)
-        _refuse_wrong_scores(case, engine)
-        gives_chances = case.metadata.architecture in NEWEST.yes_no_heads and bool(case.needed.answers)
-        activation = self._activation() if gives_chances or not case.needed.prompt else layers.identity
+        _refuse_wrong_scores(resolved, engine)
+        gives_chances = resolved.metadata.architecture in NEWEST.yes_no_heads and bool(resolved.needed.answers)
+        activation = self._activation() if gives_chances or not resolved.needed.prompt else layers.identity
         return ByEngine(inputs=inputs, activation=activation, gives_chances=gives_chances)
 
     def _beyond_the_engine(self, layout: Layout, engine: Engine) -> str | None:
@@ -198,15 +200,15 @@ class _RerankerChoice:
         return None
 
 
-def _label_count(case: Case) -> int:
-    if head := case.metadata.tensors.get("cls.output.weight"):
+def _label_count(resolved: ResolvedModel) -> int:
+    if head := resolved.metadata.tensors.get("cls.output.weight"):
         return math.prod(head.shape[1:])
-    dense = [module.dense for module in (case.source.modules if case.source else ()) if module.dense]
+    dense = [module.dense for module in (resolved.source.modules if resolved.source else ()) if module.dense]
     return dense[-1].outputs if dense else 1
 
 
-def _refuse_wrong_scores(case: Case, engine: Engine) -> None:
-    errors = diagnose(case.edited(engine.launch.overrides if engine.launch else ()), [engine.survey.profile]).errors
+def _refuse_wrong_scores(resolved: ResolvedModel, engine: Engine) -> None:
+    errors = diagnose(resolved.edited(engine.launch.overrides if engine.launch else ()), [engine.survey.profile]).errors
     faults = [error for error in errors if any(error.rule == rule.id for rule in SPOILING)]
     if not faults:
         return

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endmark.errors import ModelError
-from endmark.read.gguf.tensors import TensorData
-from endmark.read.models import Model
-from endmark.read.tensors import read_gguf_tensor
+from endmark.formats.gguf.tensors import TensorData
+from endmark.locate.loader import LocatedModel
+from endmark.locate.tensors import read_gguf_tensor
 
 Array: TypeAlias = NDArray[np.float32]
 
@@ -24,6 +24,6 @@ def as_array(tensor: TensorData) -> Array:
         raise ModelError(f"cannot decode a tensor of ggml type {tensor.type}: {error}") from error
 
 
-def read_gguf_array(model: Model, name: str, rows: Sequence[int] | None = None) -> Array:
+def read_gguf_array(model: LocatedModel, name: str, rows: Sequence[int] | None = None) -> Array:
     assert model.location is not None
     return as_array(read_gguf_tensor(model.location, name, rows))

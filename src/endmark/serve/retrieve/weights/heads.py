@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
-from endmark.read.gguf import keys
-from endmark.read.models import Model
-from endmark.read.source.settings import Settings
-from endmark.read.tensors import Safetensors
-from endmark.resolve.case import Case
-from endmark.resolve.families import HEADS, LOGIT_SCALES
+from endmark.formats.gguf import keys
+from endmark.formats.hf.settings import Settings
+from endmark.locate.loader import LocatedModel
+from endmark.locate.tensors import Safetensors
+from endmark.models.retrievers import HEADS, LOGIT_SCALES
 from endmark.serve.retrieve.weights import layers
 from endmark.serve.retrieve.weights.arrays import Array, read_gguf_array
 from endmark.serve.retrieve.weights.layers import LAYER_NORM_EPSILON, Layer
@@ -53,9 +53,9 @@ def source_head(settings: Settings) -> Head | None:
     return Head(form.pooling, [inner, layers.activation(source.name, form.activation), norm, outer])
 
 
-def normed_form(case: Case, settings: Settings | None) -> Form | None:
+def normed_form(resolved: ResolvedModel, settings: Settings | None) -> Form | None:
     """For a file whose head has a layer norm, as ModernBERT's does. Earlier converters dropped its settings."""
-    metadata = case.metadata
+    metadata = resolved.metadata
     if not {"cls.weight", "cls.norm.weight", "cls.output.weight"} <= metadata.tensors.keys():
         return None
     if settings and (names := HEADS.get(settings.source.model_type)) and names.norm:
@@ -71,9 +71,9 @@ def _stated_form(settings: Settings) -> Form:
     return Form(pooling.get(str, "cls"), settings.stated("classifier_activation").get(str, "gelu"))
 
 
-def file_head(model: Model, case: Case, form: Form | None) -> Head:
+def file_head(model: LocatedModel, resolved: ResolvedModel, form: Form | None) -> Head:
     """The head that the file holds: BERT's, or with `form` one that has a layer norm."""
-    metadata = case.metadata
+    metadata = resolved.metadata
 
     def linear(name: str) -> Layer:
         bias = read_gguf_array(model, f"{name}.bias") if f"{name}.bias" in metadata.tensors else None
@@ -89,22 +89,22 @@ def file_head(model: Model, case: Case, form: Form | None) -> Head:
     )
 
 
-def yes_no_head(model: Model) -> Head:
+def yes_no_head(model: LocatedModel) -> Head:
     """A softmax over the file's two rows is the sigmoid of their difference."""
     rows = read_gguf_array(model, "cls.output.weight")
     return Head("last", [layers.affine("cls.output", np.atleast_2d(rows)[:2], None), _first_less_second])
 
 
-def logit_head(model: Model, case: Case, settings: Settings, tokens: Sequence[int]) -> Head:
+def logit_head(model: LocatedModel, resolved: ResolvedModel, settings: Settings, tokens: Sequence[int]) -> Head:
     """A language model's logit for one token, less that for a second, as a LogitScore module gives it."""
-    tensors = case.metadata.tensors
+    tensors = resolved.metadata.tensors
     if "output.weight" in tensors or "cls.output.weight" not in tensors:
         rows = read_gguf_array(model, "output.weight" if "output.weight" in tensors else "token_embd.weight", tokens)
-    elif set(tokens) <= set(answers := case.needed.answers or ()):
+    elif set(tokens) <= set(answers := resolved.needed.answers or ()):
         # The converter keeps only these rows of a yes/no reranker's output table.
         rows = read_gguf_array(model, "cls.output.weight", [answers.index(token) for token in tokens])
     else:
-        scored = case.vocabulary.describe_all(tokens)
+        scored = resolved.vocabulary.describe_all(tokens)
         raise SourceError(f"{settings.source.name}: it scores by {scored}, which {excerpt(model.name)} has no rows for")
     bias = read_gguf_array(model, "output.bias")[list(tokens)] if "output.bias" in tensors else None
     scale = float(np.prod([(_number(settings, key) or 1) ** power for key, power in LOGIT_SCALES.items()]))

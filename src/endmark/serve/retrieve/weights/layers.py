@@ -7,9 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from endmark.errors import SourceError
-from endmark.read.source.modules import Dense
-from endmark.read.source.reader import Source
-from endmark.read.tensors import Safetensors
+from endmark.formats.hf.modules import Dense
+from endmark.formats.hf.source import Source
+from endmark.locate.tensors import Safetensors
 from endmark.serve.retrieve.weights.arrays import Array, as_array
 from endmark.text import excerpt
 

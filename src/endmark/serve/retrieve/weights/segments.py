@@ -13,14 +13,14 @@ import numpy as np
 
 from endmark.contract.vocabulary import TokenType
 from endmark.errors import ModelError, WriteError, reason
-from endmark.read.gguf import keys
-from endmark.read.gguf.metadata import Edit
-from endmark.read.gguf.tensors import F32, TensorData
-from endmark.read.gguf.values import Value, ValueType, int32_array, uint32
-from endmark.read.models import Model
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.tensors import F32, TensorData
+from endmark.formats.gguf.values import Value, ValueType, int32_array, uint32
+from endmark.locate.loader import LocatedModel
 from endmark.repair.cache import cache_folder
 from endmark.repair.copy import staged
-from endmark.repair.tensors import write_with_tensors
+from endmark.repair.gguf.tensors import write_with_tensors
 from endmark.serve.retrieve.weights.arrays import read_gguf_array
 
 _TABLE = "token_embd.weight"
@@ -28,7 +28,7 @@ _SCORES = "tokenizer.ggml.scores"
 _log = logging.getLogger("endmark")
 
 
-def segmented_copy(model: Model) -> Path:
+def segmented_copy(model: LocatedModel) -> Path:
     """Built once for each content of a file."""
     assert model.location is not None and model.header is not None
     if len(model.location.parts) > 1:
@@ -54,8 +54,8 @@ def segmented_copy(model: Model) -> Path:
     return target
 
 
-def _doubled_vocabulary(model: Model) -> list[Edit]:
-    metadata = model.reading.metadata
+def _doubled_vocabulary(model: LocatedModel) -> list[Edit]:
+    metadata = model.loaded.metadata
     vocabulary, size = metadata.vocabulary, len(metadata.vocabulary)
     # A space keeps the tokenizer from ever producing one of the new tokens.
     texts = [*vocabulary.tokens, *(b"[ %d]" % token for token in range(size))]

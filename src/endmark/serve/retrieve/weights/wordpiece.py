@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from endmark.checks.model import ResolvedModel
 from endmark.contract.tokenizer import WORDPIECE
 from endmark.contract.vocabulary import TokenType, Vocabulary
-from endmark.profiles.registry import DEFAULT
-from endmark.read.gguf import keys
-from endmark.read.gguf.metadata import Metadata
-from endmark.resolve.case import Case
-from endmark.serve.retrieve.weights.tokenizer import HfTokenizer
+from endmark.engines.registry import DEFAULT
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Metadata
+from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer
 
 _WORD_START, _CONTINUATION = "▁", "##"
 _STEPS_OFF = {"clean_text": False, "handle_chinese_chars": False, "strip_accents": False, "lowercase": False}
@@ -22,9 +22,9 @@ _STEPS_OFF = {"clean_text": False, "handle_chinese_chars": False, "strip_accents
 _STRAY_WORDS = 40
 
 
-def wordpiece_tokenizer(case: Case, parse_special: bool) -> HfTokenizer | None:
+def wordpiece_tokenizer(resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
     """None for a vocabulary of another kind."""
-    applied, vocabulary = case.view(DEFAULT).applied.tokenizer, case.vocabulary
+    applied, vocabulary = resolved.view(DEFAULT).applied.tokenizer, resolved.vocabulary
     if applied is None or applied.kind != WORDPIECE:
         return None
     # Where no key names it, llama.cpp assumes the id that it has in BERT's English vocabulary.
@@ -39,7 +39,7 @@ def wordpiece_tokenizer(case: Case, parse_special: bool) -> HfTokenizer | None:
 
     ids = {piece: token for token, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token=pieces[unknown]))
-    tokenizer.normalizer = _normalizer(case.metadata, ordinary)
+    tokenizer.normalizer = _normalizer(resolved.metadata, ordinary)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.add_tokens([piece for piece in added if not piece.startswith(_CONTINUATION)])
     tokenizer.add_special_tokens([piece for token, piece in enumerate(pieces) if vocabulary.is_control(token)])

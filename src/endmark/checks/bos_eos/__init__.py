@@ -1,0 +1,1 @@
+"""The BOS, EOS and SEP tokens that are added around an input."""

@@ -1,0 +1,1 @@
+"""Files that an engine cannot load. These are checked and repaired before any comparison matters."""

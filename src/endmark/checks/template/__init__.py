@@ -1,0 +1,1 @@
+"""Whether the chat template works, and renders as the source does."""

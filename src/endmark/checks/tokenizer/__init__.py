@@ -1,0 +1,1 @@
+"""The tokenizer that a model needs, and the rules for an engine that gives other ids."""

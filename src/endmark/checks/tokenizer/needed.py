@@ -1,0 +1,116 @@
+"""The tokenizer that a model needs: the user's, its source's, or as much as a well-known vocabulary tells."""
+
+from dataclasses import replace
+
+from endmark.checks.identified import IdentifiedModel
+from endmark.contract.merges import unreachable
+from endmark.contract.pre_tokenization import split_differences
+from endmark.contract.tokenizer import BYTE_LEVEL, Mismatch, Tokenizer, mismatches
+from endmark.engines.llama_cpp.builds import NEWEST
+from endmark.engines.llama_cpp.pre_tokenizers import DEFAULT, pre_tokenizers
+from endmark.engines.llama_cpp.tokenization import pre_name, reads_pre
+from endmark.errors import UsageError
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Metadata
+from endmark.text import excerpt
+
+
+def lacks_pre(metadata: Metadata) -> bool:
+    """Whether a BPE vocabulary has no `pre` that says how it splits."""
+    name = pre_name(metadata)
+    return reads_pre(metadata, NEWEST) and (name == DEFAULT or name not in pre_tokenizers(NEWEST))
+
+
+def resolve_tokenizer(facts: IdentifiedModel, markers: frozenset[int], departure: Mismatch | None) -> Tokenizer | None:
+    """`markers` end or part the turns, so they may be hidden from replies whatever the source calls them."""
+    needed = replace(facts.source.source.tokenizer, markers=markers) if facts.source else None
+    if facts.is_overridden(keys.PRE_TOKENIZER) and not facts.is_hf_folder:
+        return _splitting_as(needed, _chosen_pre(facts.stated))
+    known = facts.known_vocabulary if needed or lacks_pre(facts.metadata) else None
+    if known is None:
+        return needed
+    if departure and follows_known_vocabulary(facts):
+        return _splitting_as(needed, pre_name(facts.metadata))
+    if needed and needed.ignores_merges and known.merges_reach_all:
+        needed = replace(needed, ignores_merges=None)
+    if (needed and needed.pre_tokenizer) or not lacks_pre(facts.metadata):
+        return needed
+    return replace(needed or Tokenizer(), pre_tokenizer=pre_tokenizers(NEWEST)[known.pre].pre_tokenizer)
+
+
+def source_departure(facts: IdentifiedModel) -> Mismatch | None:
+    """Where a GGUF's source splits text unlike the well-known vocabulary whose tokens it has.
+
+    transformers can drop a step of the pre-tokenizer when it saves, so such a source may be damaged. It may also be
+    a relative that was trained otherwise, as it is taken to be where the GGUF agrees with it.
+    """
+    source = facts.source.source.tokenizer if facts.source and not facts.is_hf_folder else None
+    if not (source and source.pre_tokenizer and reads_pre(facts.metadata, NEWEST)):
+        return None
+    if facts.is_overridden(keys.PRE_TOKENIZER) or _reproduces(facts, source, pre_name(facts.metadata)):
+        return None
+    if (known := facts.known_vocabulary) is None or _reproduces(facts, source, known.pre):
+        return None
+    # llama.cpp follows a few sources only nearly, under any name. That says nothing against them.
+    is_near = any(_is_near(facts, source, name) for name in (known.pre, pre_name(facts.metadata)))
+    if is_near and not any(_reproduces(facts, source, name) for name in pre_tokenizers(NEWEST)):
+        return None
+    row = pre_tokenizers(NEWEST)[known.pre]
+    usual = Tokenizer(
+        vocabulary=facts.metadata.vocabulary, pre_tokenizer=row.pre_tokenizer, ignores_merges=row.ignores_merges
+    )
+    theirs = Tokenizer(pre_tokenizer=source.pre_tokenizer, ignores_merges=source.ignores_merges, merges=source.merges)
+    return next(iter(mismatches(theirs, usual)), None)
+
+
+def _is_near(facts: IdentifiedModel, source: Tokenizer, name: str) -> bool:
+    row = pre_tokenizers(NEWEST).get(name)
+    if not (row and row.pre_tokenizer and source.pre_tokenizer):
+        return False
+    return not any(
+        each.is_everyday
+        for each in split_differences(source.pre_tokenizer, row.pre_tokenizer, facts.metadata.vocabulary)
+    )
+
+
+def _reproduces(facts: IdentifiedModel, source: Tokenizer, name: str) -> bool:
+    row, vocabulary = pre_tokenizers(NEWEST).get(name), facts.metadata.vocabulary
+    if not (row and row.pre_tokenizer and source.pre_tokenizer) or split_differences(
+        source.pre_tokenizer, row.pre_tokenizer, vocabulary
+    ):
+        return False
+    if row.ignores_merges == bool(source.ignores_merges) or source.merges is None:
+        return True
+    known = facts.known_vocabulary
+    return bool(known and known.merges_reach_all) or not unreachable(source.merges, vocabulary)
+
+
+def follows_known_vocabulary(facts: IdentifiedModel) -> bool:
+    """Whether the GGUF's own `pre` splits as its well-known vocabulary does."""
+    names, known = pre_tokenizers(NEWEST), facts.known_vocabulary
+    own, other = names.get(pre_name(facts.metadata)), names[known.pre] if known else None
+    if lacks_pre(facts.metadata) or not (own and own.pre_tokenizer and other and other.pre_tokenizer):
+        return False
+    return not split_differences(other.pre_tokenizer, own.pre_tokenizer, facts.metadata.vocabulary)
+
+
+def _splitting_as(needed: Tokenizer | None, name: str) -> Tokenizer:
+    row = pre_tokenizers(NEWEST)[name]
+    kind = BYTE_LEVEL if row.pre_tokenizer else None
+    return replace(needed or Tokenizer(), kind=kind, pre_tokenizer=row.pre_tokenizer, ignores_merges=row.ignores_merges)
+
+
+def _chosen_pre(stated: Metadata) -> str:
+    """A mistyped name would keep the file from loading."""
+    name, names = pre_name(stated), pre_tokenizers(NEWEST)
+    if not reads_pre(stated, NEWEST):
+        model = excerpt(stated.text(keys.TOKENIZER_MODEL))
+        raise UsageError(f'--set pre: llama.cpp reads it only for a BPE tokenizer, and this one is "{model}"')
+    if name == DEFAULT:
+        raise UsageError("--set pre: default is llama.cpp's fallback for a missing name; give the model's own")
+    if name not in names:
+        from difflib import get_close_matches
+
+        close = get_close_matches(name[:80].lower(), names.keys() - {DEFAULT}) or ["llama-bpe", "qwen2", "gpt-2"]
+        raise UsageError(f"--set pre: llama.cpp has no pre-tokenizer called {excerpt(name)}; try {' or '.join(close)}")
+    return name

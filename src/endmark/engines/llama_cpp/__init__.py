@@ -1,0 +1,1 @@
+"""llama.cpp, which Ollama and llama-cpp-python are built on too."""

@@ -1,0 +1,164 @@
+"""What each known build of llama.cpp does in `llama_vocab::impl::load` (src/llama-vocab.cpp).
+
+A new build should be a new row at the end.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from endmark.engines.llama_cpp import jinja
+from endmark.engines.llama_cpp.jinja import Jinja
+from endmark.formats.gguf import keys
+
+
+class TokenizerDefaults(NamedTuple):
+    """The defaults for one value of `tokenizer.ggml.model`."""
+
+    ids: Mapping[str, int] = {}
+    flags: frozenset[str] = frozenset()
+    wraps: Literal["by flags", "always", "never"] = "by flags"
+    is_bpe: bool = False
+    other_ids: Mapping[str, int] = {}
+    """Defaults that neither wrap an input nor stop."""
+    text_ends: tuple[str, ...] = ()
+    """Ordinary text that the converter puts in the EOT slot on purpose."""
+
+
+class Build(NamedTuple):
+    name: str
+    tokenizers: Mapping[str, TokenizerDefaults]
+    stop_names: frozenset[str]
+    """Texts that stop whatever the keys say."""
+    slot_names: Mapping[str, tuple[str, ...]]
+    """Texts that fill a slot whose key is absent."""
+    flags_by_pre: Mapping[str, str]
+    pre_without_bos: frozenset[str]
+    pre_forcing_bos: frozenset[str] = frozenset()
+    stop_names_by_pre: Mapping[str, tuple[str, ...]] = {}
+    spares_harmony_end: bool = False
+    """Whether `<|end|>` goes on where `<|return|>` and `<|call|>`, or their like, end the turn."""
+    spares_s_beside: tuple[str, ...] = ()
+    """`</s>` goes on when one of these stops."""
+    spares_s_with: tuple[str, ...] = ()
+    """`</s>` goes on when one of these is in the vocabulary."""
+    dense_layers: Mapping[str, int] = {}
+    """How many linear layers an architecture loads after its pooling."""
+    yes_no_heads: tuple[str, ...] = ()
+    """The architectures that score by two rows of the output table."""
+    pooler_heads: tuple[str, ...] = ("bert",)
+    """The architectures whose head is `cls`, tanh and `cls.output`."""
+    jinja: Jinja | None = None
+    """None for a build that starts whatever the template."""
+    settings: frozenset[str] = frozenset({keys.SPACE_PREFIX, keys.SQUEEZE_SPACES})
+    """The keys that it reads on how to prepare text."""
+    needs_causal_key: bool = False
+    reads_suppress: bool = False
+    reads_pair_keys: bool = False
+    """Whether flags and a rerank prompt shape a pair. Before, it was always BOS A EOS SEP B EOS."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_DEEPSEEK_END = "<｜end▁of▁sentence｜>"
+_BPE = TokenizerDefaults({keys.BOS: 11, keys.EOS: 11}, is_bpe=True)
+_PLAMO = TokenizerDefaults({keys.BOS: 1, keys.EOS: 2})
+
+B5649 = Build(
+    name="b5649",
+    tokenizers={
+        "llama": TokenizerDefaults({keys.BOS: 1, keys.EOS: 2}, frozenset({keys.ADD_BOS})),
+        "bert": TokenizerDefaults(
+            {keys.BOS: 101, keys.SEP: 102},
+            frozenset({keys.ADD_BOS, keys.ADD_SEP}),
+            "always",
+            other_ids={keys.UNK: 100, keys.MASK: 103},
+        ),
+        "gpt2": _BPE,
+        "t5": TokenizerDefaults({keys.EOS: 1}, frozenset({keys.ADD_EOS}), other_ids={keys.UNK: 2}),
+        "rwkv": TokenizerDefaults(wraps="never", text_ends=("\n\n", "\\n\\n")),
+    },
+    stop_names=_names("<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <EOT> _<EOT>"),
+    slot_names={
+        keys.EOT: (
+            *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<EOT>", "_<EOT>"),
+            _DEEPSEEK_END,
+        ),
+        keys.EOM: ("<|eom_id|>",),
+        keys.FIM_PRE: ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
+        keys.FIM_SUF: ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
+        keys.FIM_MID: ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
+        keys.FIM_PAD: ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>"),
+        keys.FIM_REP: ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+        keys.FIM_SEP: ("<|file_sep|>",),
+    },
+    flags_by_pre=dict.fromkeys(_names("llama3 llama-v3 llama-bpe falcon3 pixtral tekken chameleon"), keys.ADD_BOS),
+    pre_without_bos=_names("chatglm-bpe glm4"),
+    needs_causal_key=True,
+)
+
+
+def _with_slot_names(build: Build, added: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    return {slot: names + added.get(slot, ()) for slot, names in build.slot_names.items()}
+
+
+B9222 = B5649._replace(
+    name="b9222",
+    needs_causal_key=False,
+    dense_layers={"gemma-embedding": 2},
+    yes_no_heads=("qwen3", "qwen3vl"),
+    tokenizers={**B5649.tokenizers, "plamo2": _PLAMO, "gemma4": TokenizerDefaults(is_bpe=True)},
+    stop_names=B5649.stop_names
+    | _names("<|return|> <|call|> <|flush|> <|calls|> </s> [EOT] [EOS] <|end_of_text|> <end_of_utterance>")
+    | _names(f"<eos> <turn|> <|tool_response> {_DEEPSEEK_END}"),
+    slot_names=_with_slot_names(
+        B5649,
+        {
+            keys.EOT: ("<|end_of_text|>", "[EOT]", "<end_of_utterance>"),
+            keys.FIM_PRE: ("<|code_prefix|>", "<|prefix|>"),
+            keys.FIM_SUF: ("<|code_suffix|>", "<|suffix|>"),
+            keys.FIM_MID: ("<|code_middle|>", "<|middle|>"),
+            keys.FIM_PAD: ("[PAD]",),
+        },
+    ),
+    flags_by_pre={
+        **B5649.flags_by_pre,
+        **dict.fromkeys(_names("falcon-h1 midm-2.0 lfm2 jina-v5-nano"), keys.ADD_BOS),
+        **dict.fromkeys(_names("jina-v1-en jina-v2-code roberta-bpe"), keys.ADD_SEP),
+    },
+    pre_forcing_bos=_names("gemma4"),
+    jinja=jinja.B9222,
+    spares_harmony_end=True,
+    spares_s_beside=("<|tool_response>",),
+    reads_pair_keys=True,
+)
+
+# Commit f5e6915c2, December 2026.
+NEWEST = B9222._replace(
+    name="newest",
+    tokenizers={**B9222.tokenizers, "hybriddna": _BPE, "whitespace": _BPE, "plamo3": _PLAMO},
+    stop_names=B9222.stop_names | _names("<|eot|> [e~[ <|ifm|im_end|>"),
+    slot_names=_with_slot_names(
+        B9222,
+        {
+            keys.FIM_PRE: ("<|plamo:fim_prefix|>",),
+            keys.FIM_SUF: ("<|plamo:fim_suffix|>",),
+            keys.FIM_MID: ("<|plamo:fim_middle|>",),
+            keys.FIM_SEP: ("<|plamo:file_separator|>",),
+        },
+    ),
+    flags_by_pre={**B9222.flags_by_pre, "tekken-num3": keys.ADD_BOS, "nemotron-3.5-embed": keys.ADD_BOS},
+    pre_without_bos=B9222.pre_without_bos | _names("glm5 inkling2"),
+    pre_forcing_bos=B9222.pre_forcing_bos | _names("granite-embed-multi-311m"),
+    stop_names_by_pre={"flint": ("<|user|>", "<|observation|>")},
+    spares_s_beside=("<|tool_response>", "<|plamo:eos|>"),
+    spares_s_with=('<rfl:parameter name="',),
+    jinja=jinja.NEWEST,
+    reads_suppress=True,
+    settings=B9222.settings | {keys.LOWERCASE, keys.STRIP_ACCENTS, keys.NFC, keys.PREPEND_SCHEME, keys.CLEAN_SPACES},
+)
+
+# The loader demands these tokens of any model with such a name.
+TOKENS_BY_MODEL_NAME = dict.fromkeys(("phi-3", "phi3"), ("</s>", "<unk>", "<s>", "<|endoftext|>"))
+BUILDS = (B5649, B9222, NEWEST)

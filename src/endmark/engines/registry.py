@@ -1,0 +1,65 @@
+"""The engines by name. A new one is a file beside this, and an entry in `PROFILES`."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from endmark.contract.values import Kind
+from endmark.engines import llama_cpp_python, mlx_lm, ollama, sglang, transformers, vllm
+from endmark.engines.llama_cpp import profiles
+from endmark.engines.profile import Refused, Unknown, View
+from endmark.errors import UsageError
+from endmark.formats.loaded_model import LoadedModel
+from endmark.text import excerpt
+
+_ALL = (
+    *profiles.PROFILES,
+    llama_cpp_python.PROFILE,
+    ollama.PROFILE,
+    vllm.PROFILE,
+    transformers.PROFILE,
+    mlx_lm.PROFILE,
+    sglang.PROFILE,
+)
+PROFILES = {profile.name: profile for profile in _ALL}
+DEFAULT = _ALL[0].name
+
+
+class App(NamedTuple):
+    """A program that users know by its own name, and that runs one of the engines."""
+
+    says: str
+    for_ggufs: str = DEFAULT
+    for_sources: str = DEFAULT
+
+
+APPS = {
+    "lmstudio": App("LM Studio runs GGUFs in llama.cpp, and MLX folders in mlx-lm", for_sources=mlx_lm.PROFILE.name),
+    "jan": App("Jan runs GGUFs in llama.cpp"),
+    "koboldcpp": App("KoboldCpp runs GGUFs in a fork of llama.cpp, which may differ from it"),
+}
+
+
+def view(name: str, loaded: LoadedModel, kind: Kind) -> View:
+    try:
+        return PROFILES[name].read(loaded, kind)._replace(name=name)
+    except Unknown as error:
+        return View(name=name, unknown=str(error), is_refused=isinstance(error, Refused))
+
+
+def checked_engines(chosen: Iterable[str]) -> tuple[str, ...]:
+    """The user's choice of engines, in their usual spelling."""
+    names = tuple(dict.fromkeys(map(str.lower, [chosen] if isinstance(chosen, str) else chosen)))
+    for name in names:
+        if name not in (*PROFILES, *APPS, "all"):
+            raise UsageError(f"unknown engine {excerpt(name)}; choose from {', '.join([*PROFILES, *APPS])}, or all")
+    return tuple(PROFILES) if "all" in names else names
+
+
+def engines_for(loaded: LoadedModel, chosen: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """The engines that must be right: the user's choice, or else those that run such a model."""
+    by_app = {name: app.for_sources if loaded.is_hf_folder else app.for_ggufs for name, app in APPS.items()}
+    chosen = tuple(dict.fromkeys(by_app.get(name, name) for name in chosen))
+    if loaded.is_hf_folder:
+        return chosen or tuple(name for name, profile in PROFILES.items() if profile.runs_sources)
+    packaged = (name for name, profile in PROFILES.items() if profile.runs_packages and loaded.packaging)
+    return chosen or tuple(packaged) or (DEFAULT,)

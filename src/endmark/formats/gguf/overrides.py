@@ -1,0 +1,64 @@
+"""Turns `--set KEY=VALUE` into typed edits."""
+
+import re
+from collections.abc import Mapping
+
+from endmark.errors import UsageError
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.edits import set_flag, set_pooling, set_text, set_token
+from endmark.formats.gguf.metadata import Edit, Metadata
+from endmark.text import excerpt
+
+Overrides = Mapping[str, str | int | bool]
+
+_ALIASES = {"sep": "seperator", "separator": "seperator", "pad": "padding", "unk": "unknown"}
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+def _short(key: str) -> str:
+    name = re.sub(r"(_token)?(_id)?$", "", key.removeprefix("tokenizer.ggml."), count=1)
+    return _ALIASES.get(name, name)
+
+
+_KEYS = {_short(key): key for key in (*keys.ID_SLOTS, *keys.FLAGS)}
+
+
+def parse_overrides(overrides: Overrides, metadata: Metadata) -> tuple[Edit, ...]:
+    edits: dict[str, Edit] = {}
+    for name, value in overrides.items():
+        edit = _parse(name, str(value), metadata)
+        if edits.setdefault(edit.key, edit) != edit:
+            raise UsageError(f"--set gives {edit.key} two different values")
+    return tuple(edits.values())
+
+
+def _parse(name: str, value: str, metadata: Metadata) -> Edit:
+    if name in ("pooling", "pooling_type", metadata.pooling_key):
+        numbered = {str(number): mode for number, mode in enumerate(keys.POOLING_NAMES)}
+        mode = {**numbered, "lasttoken": "last"}.get(value, value.lower())
+        if mode not in keys.POOLING_NAMES:
+            raise UsageError(f"--set {name} takes one of {', '.join(keys.POOLING_NAMES)}, not {excerpt(value)}")
+        return set_pooling(metadata, mode)
+    if name in ("pre", keys.PRE_TOKENIZER):
+        return set_text(keys.PRE_TOKENIZER, value)
+    key = _KEYS.get(_short(name))
+    if key is None:
+        known = ", ".join([*_KEYS, "pooling", "pre"]).replace("seperator", "sep")
+        raise UsageError(f"--set cannot change {excerpt(name)}; it takes {known}, or their full keys")
+    if key not in keys.FLAGS:
+        return set_token(metadata, key, _token(name, value, metadata))
+    if value.lower() not in _TRUTH:
+        raise UsageError(f"--set {name} takes true or false, not {excerpt(value)}")
+    return set_flag(key, _TRUTH[value.lower()])
+
+
+def _token(name: str, value: str, metadata: Metadata) -> int:
+    vocabulary = metadata.vocabulary
+    if re.fullmatch(r"-?[0-9]{1,30}", value):
+        if int(value) not in vocabulary:
+            raise UsageError(f"--set {name}: id {value} is outside the vocabulary (0 to {len(vocabulary) - 1})")
+        return int(value)
+    token = vocabulary.find(value)
+    if token is None:
+        raise UsageError(f'--set {name}: the vocabulary has no token "{excerpt(value)}"')
+    return token

@@ -1,0 +1,79 @@
+"""Predicts the metadata that llama.cpp's converter writes for a source (gguf-py's `SpecialVocab`)."""
+
+from typing import TYPE_CHECKING
+
+from endmark.contract.vocabulary import TokenType, Vocabulary
+from endmark.errors import SourceError
+from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Metadata
+from endmark.formats.gguf.values import Value, boolean, string, uint32
+
+if TYPE_CHECKING:
+    from endmark.formats.hf.source import Source
+
+_TOKENIZER_MODELS = {"WordPiece": "bert", "Unigram": "t5", "BPE": "gpt2"}
+_ARCHITECTURES = {
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert", "distilbert"), "bert"),
+    "modernbert": "modern-bert",
+    "nomic_bert": "nomic-bert",
+    "qwen3_vl": "qwen3vl",
+    "gemma4_text": "gemma4",
+}
+_ID_KEYS = {"bos": keys.BOS, "eos": keys.EOS, "unk": keys.UNK, "sep": keys.SEP, "pad": keys.PAD}
+_STAND_INS = {"bos": "cls", "eos": "sep"}
+
+
+def predict_metadata(source: "Source") -> Metadata:
+    vocabulary = _vocabulary(source)
+    architecture = _ARCHITECTURES.get(source.model_type, source.model_type or "unknown")
+    values = {
+        keys.ARCHITECTURE: string(architecture),
+        keys.NAME: string(" ".join(source.model_names)),
+        keys.TOKENIZER_MODEL: string(_TOKENIZER_MODELS.get(source.tokens.model_type, "llama")),
+    }
+    for role, key in _ID_KEYS.items():
+        text = source.tokens.text_of(role) or source.tokens.text_of(_STAND_INS.get(role, role))
+        if text and (token := vocabulary.find(text)) is not None:
+            values[key] = uint32(token)
+    if keys.EOS not in values and len(source.ends.usual) == 1 and source.ends.usual[0] in vocabulary:
+        values[keys.EOS] = uint32(source.ends.usual[0])
+    _add_wrapping(source, values)
+    if source.pooling and source.pooling.name in keys.POOLING_NAMES:
+        values[f"{architecture}.pooling_type"] = uint32(keys.POOLING_NAMES.index(source.pooling.name))
+    for name, template in source.templates.items():
+        values[keys.CHAT_TEMPLATE + ("" if name == "default" else f".{name}")] = string(template)
+    return Metadata(values, vocabulary)
+
+
+def _add_wrapping(source: "Source", values: dict[str, Value]) -> None:
+    """Only the outermost token at each end survives, and the last one displaces the EOS."""
+    wrapping = source.wrapping
+    if wrapping.prefix is not None:
+        values[keys.ADD_BOS] = boolean(bool(wrapping.prefix))
+    if wrapping.prefix and (first := wrapping.prefix[0].id) is not None:
+        values[keys.BOS] = uint32(first)
+    if wrapping.suffix is not None:
+        values[keys.ADD_EOS] = boolean(bool(wrapping.suffix))
+    if wrapping.suffix and (last := wrapping.suffix[-1].id) is not None:
+        if values.get(keys.EOS, uint32(last)) != uint32(last):
+            values[keys.EOT] = values[keys.EOS]
+        values[keys.EOS] = uint32(last)
+        if wrapping.pair:
+            values.setdefault(keys.SEP, uint32(last))
+            values[keys.ADD_SEP] = boolean(wrapping.pair.index("B") - wrapping.pair.index("A") > 2)
+
+
+def _vocabulary(source: "Source") -> Vocabulary:
+    tokens = source.tokens
+    if not tokens.texts:
+        raise SourceError(f"{source.name}: no vocabulary: it needs tokenizer.json, vocab.json or vocab.txt")
+    size = max(tokens.texts) + 1
+    texts = [tokens.texts.get(token, f"[PAD{token}]").encode(errors="replace") for token in range(size)]
+    types = [TokenType.NORMAL if token in tokens.texts else TokenType.UNUSED for token in range(size)]
+    for token, special in tokens.added.items():
+        looks_special = tokens.texts[token].startswith(("<|", "<｜")) and tokens.texts[token].endswith(("|>", "｜>"))
+        types[token] = TokenType.CONTROL if special or looks_special else TokenType.USER_DEFINED
+    for named in tokens.named.values():
+        if named.text in tokens.ids:
+            types[tokens.ids[named.text]] = TokenType.CONTROL
+    return Vocabulary(texts, types)

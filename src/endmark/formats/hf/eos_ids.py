@@ -1,0 +1,48 @@
+"""The ids on which a source's files say that generation ends. Engines read different ones."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from endmark.formats.gguf.metadata import OtherEdit
+from endmark.formats.hf.files import Files, Node, read_json
+
+
+class EosIds(NamedTuple):
+    generation: tuple[int, ...] | None
+    """None without a generation config."""
+    config: tuple[int, ...]
+    text_config: tuple[int, ...]
+    has_config: bool
+    adapts: str | None
+    """For a LoRA adapter, the name of its base model, whose own files are not at hand."""
+
+    @property
+    def file(self) -> str:
+        return "config.json" if self.generation is None else "generation_config.json"
+
+    @property
+    def usual(self) -> tuple[int, ...]:
+        """Those of transformers' `GenerationConfig`, which is made of config.json where it has no file."""
+        return (self.config or self.text_config) if self.generation is None else self.generation
+
+
+@dataclass(frozen=True)
+class EosIdsEdit(OtherEdit):
+    """A change to the ids that a source's generation config lists."""
+
+    added: tuple[int, ...] = ()
+    dropped: tuple[int, ...] = ()
+
+
+def read_eos_ids(files: Files, config: Node, generation: Node) -> EosIds:
+    def ids(document: Node) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(node.require(int) for node in document["eos_token_id"].one_or_more() if node))
+
+    adapter = read_json(files, "adapter_config.json")
+    return EosIds(
+        generation=ids(generation) if generation else None,
+        config=ids(config),
+        text_config=ids(config["text_config"]),
+        has_config=bool(config),
+        adapts=adapter["base_model_name_or_path"].get(str, "") if adapter and not config else None,
+    )

@@ -1,0 +1,113 @@
+"""Ties a source's tokens to a GGUF's, by text."""
+
+import re
+from itertools import compress, count, filterfalse
+from operator import ne
+from typing import TYPE_CHECKING, NamedTuple
+
+from endmark.contract.vocabulary import TokenType, Vocabulary
+from endmark.text import excerpt
+
+if TYPE_CHECKING:
+    from endmark.formats.hf.source import Source
+
+# Fine-tunes rename or add a few tokens; another model's vocabulary differs nearly everywhere.
+TOLERATED_SHARE = 0.02
+_FILLER = re.compile(r"\[PAD\d+\]")
+
+
+class SourceToken(NamedTuple):
+    """A token as a source names it: by its own id, by text, or both."""
+
+    id: int | None
+    text: str | None
+
+
+class MatchedSource(NamedTuple):
+    """A source whose tokens can be looked up in the model's vocabulary."""
+
+    source: "Source"
+    vocabulary: Vocabulary
+    named: bool
+    """Whether the user named it. One that only lies beside the GGUF never changes its kind."""
+
+    def by_text(self, text: str | None) -> int | None:
+        return None if text is None else self.token(SourceToken(self.source.tokens.ids.get(text), text))
+
+    def by_id(self, token: int) -> int | None:
+        return self.token(SourceToken(token, self.source.tokens.texts.get(token)))
+
+    def token(self, wanted: SourceToken) -> int | None:
+        token, text = wanted
+        if token is not None and token in self.vocabulary:
+            held = self.vocabulary.text(token)
+            if text is None or _same(text, held) or _FILLER.fullmatch(held):
+                return token
+        return None if text is None else self.vocabulary.find(text)
+
+    def is_special(self, source_id: int) -> bool:
+        """Whether an id in a config file names a special token, and is not left over from another model."""
+        token = self.by_id(source_id)
+        if token is None:
+            return False
+        tokens = self.source.tokens
+        added_marker = source_id in tokens.added and not self.vocabulary.is_plain_text(token)
+        return self.vocabulary.is_control(token) or tokens.added.get(source_id, False) or added_marker
+
+
+def vocabulary_mismatch(source: "Source", vocabulary: Vocabulary, rows: int = 0) -> str | None:
+    """Why `source` cannot be the origin of `vocabulary`, or None if it can.
+
+    Where there are more `rows` of embeddings or more types than tokens, the last tokens were lost.
+    """
+    tokens, lost = source.tokens, range(len(vocabulary), max(rows, len(vocabulary.types)))
+    if not len(vocabulary) and not (lost and tokens.complete):
+        return None
+    if not tokens.complete:
+        return _partial_mismatch(source, vocabulary)
+    spelled = source.tokenizer.vocabulary.tokens if source.tokenizer.vocabulary else ()
+    suspects = (*compress(count(), map(ne, spelled, vocabulary.tokens)), *range(len(vocabulary), len(spelled)))
+    ordinary = (token for token in suspects if token in tokens.texts and token not in tokens.added)
+    differing = [t for t in ordinary if t not in lost and not _holds(vocabulary, t, tokens.texts[t])]
+    unknown = sum(
+        vocabulary.type(token) == TokenType.NORMAL and vocabulary.is_plain_text(token)
+        for token in filterfalse(tokens.texts.__contains__, range(len(vocabulary)))
+    )
+    if len(differing) + unknown <= TOLERATED_SHARE * (len(tokens.texts) - len(tokens.added)):
+        return None
+    sizes = f"it has {len(tokens.texts):,} tokens and the GGUF {len(vocabulary):,}"
+    if not differing or (first := min(differing)) not in vocabulary:
+        return sizes
+    theirs, ours = excerpt(tokens.texts[first]), excerpt(vocabulary.text(first))
+    return f'{sizes}, of which {len(differing):,} differ; id {first} is "{theirs}" there and "{ours}" here'
+
+
+def has_same_ids(source: "Source", vocabulary: Vocabulary) -> bool:
+    """Whether the source's tokenizer can stand in for the GGUF's. Special tokens may have been renamed."""
+    tokens = source.tokens
+    return all(
+        _holds(vocabulary, token, text) or (tokens.added.get(token) and token in vocabulary)
+        for token, text in tokens.texts.items()
+    )
+
+
+def _partial_mismatch(source: "Source", vocabulary: Vocabulary) -> str | None:
+    texts = source.tokens.texts
+    if 2 * sum(_holds(vocabulary, token, text) for token, text in texts.items()) < len(texts):
+        return "most of its added tokens are not in the GGUF under the same ids"
+    size = source.sizes.get("vocab_size", len(vocabulary))
+    if abs(size - len(vocabulary)) > max(1024, TOLERATED_SHARE * size):
+        return f"it has {size:,} tokens and the GGUF {len(vocabulary):,}"
+    return None
+
+
+def _holds(vocabulary: Vocabulary, token: int, text: str) -> bool:
+    return token in vocabulary and (_same(text, held := vocabulary.text(token)) or bool(_FILLER.fullmatch(held)))
+
+
+def _same(text: str, held: str) -> bool:
+    """The converter respells WordPiece (`##x` as `x`, `x` as `▁x`) and writes some `▁` as spaces."""
+    if text == held:
+        return True
+    wordpiece = text[2:] if text.startswith("##") else "▁" + text
+    return held == wordpiece or text.replace("▁", " ") == held.replace("▁", " ")

@@ -1,0 +1,45 @@
+"""A source's files as they will be once some are written or removed."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from endmark.errors import WriteError, reason
+from endmark.formats.hf.files import Files
+
+
+@dataclass(frozen=True)
+class _Overlay:
+    base: Files
+    changed: Mapping[str, Path | None]
+
+    @property
+    def name(self) -> str:
+        return self.base.name
+
+    def path(self, file: str) -> Path | None:
+        return self.changed[file] if file in self.changed else self.base.path(file)
+
+    def has(self, file: str) -> bool:
+        return self.changed[file] is not None if file in self.changed else self.base.has(file)
+
+    def children(self, folder: str) -> list[str]:
+        names = {*self.base.children(folder), *(file for file in self.changed if file.rpartition("/")[0] == folder)}
+        return sorted(name for name in names if self.changed.get(name, name))
+
+
+@contextmanager
+def overlaid(base: Files, contents: Mapping[str, bytes | None]) -> Iterator[Files]:
+    """None stands for a file that is removed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        changed: dict[str, Path | None] = dict.fromkeys(contents)
+        for number, (name, content) in enumerate(contents.items()):
+            if content is not None:
+                changed[name] = path = Path(scratch, str(number))
+                try:
+                    path.write_bytes(content)
+                except OSError as error:
+                    raise WriteError(f"{scratch}: cannot write: {reason(error)}") from error
+        yield _Overlay(base, changed)

@@ -1,0 +1,203 @@
+"""Reads everything that a source model says about its token contract."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from endmark.contract.tokenizer import Tokenizer
+from endmark.contract.values import Evidence, Kind
+from endmark.errors import SourceError
+from endmark.formats.hf.chat_templates import ChatTemplates, read_chat_templates
+from endmark.formats.hf.encoding import Encoding, read_encoding
+from endmark.formats.hf.eos_ids import EosIds, read_eos_ids
+from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Files, Folder, Node, has_source_files, read_json
+from endmark.formats.hf.malformed import BOM, Malformation, find_malformations
+from endmark.formats.hf.modules import (
+    Module,
+    Pooling,
+    Prompts,
+    class_name,
+    read_module_config,
+    read_modules,
+    read_pooling,
+    read_prompts,
+)
+from endmark.formats.hf.post_processor import AddedTokens, read_added_tokens
+from endmark.formats.hf.tasks import other_task
+from endmark.formats.hf.tokenizer_json import read_tokenizer
+from endmark.formats.hf.tokens import SourceTokens, read_tokens
+
+# Tokenizer classes of transformers 4, by the start of their names.
+_ADD_BOS_BY_DEFAULT = ("Llama", "CodeLlama", "Gemma", "Cohere")
+_IGNORE_THE_FLAGS = ("PreTrained", "TokenizersBackend", "GPT2", "Qwen2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    files: Files
+    folder: str
+    """Where the transformer's own files are: the top, except in old sentence-transformers models."""
+    tokens: SourceTokens
+    tokenizer: Tokenizer
+    tokenizer_gap: str | None
+    """Why `tokenizer` is known only in part."""
+    is_bidirectional: Evidence | None
+    """What says that a decoder's attention is not causal."""
+    wrapping: AddedTokens
+    flags: Mapping[str, bool]
+    """`add_bos_token` and `add_eos_token`, as far as tokenizer_config.json has them."""
+    tokenizer_class: str
+    has_own_tokenizer_code: bool
+    has_weights: bool
+    """Known only for a folder on this machine."""
+    ends: EosIds
+    templates: Mapping[str, str]
+    """The tokenizer's, or else the processor's."""
+    chat_templates: ChatTemplates
+    flaws: tuple[Malformation, ...]
+    modules: tuple[Module, ...]
+    pooling: Pooling | None
+    prompts: Prompts
+    encoding: Encoding
+    dimensions: int | None
+    """Where sentence-transformers cuts a vector."""
+    score_activation: str
+    declared: tuple[Kind, Evidence] | None
+    """The kind that the files state. A language model states none, as embedders are saved the same way."""
+    other_task: str | None
+    """What the model is, in words, if it is no text generator, embedder or reranker."""
+    model_type: str
+    architectures: tuple[str, ...]
+    model_names: tuple[str, ...]
+    sizes: Mapping[str, int]
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    @property
+    def loaded_eos_ids(self) -> EosIds:
+        """As the engines have them, which pass over a generation config that they cannot parse."""
+        is_ignored = any(flaw[:2] == (self.folder + "generation_config.json", BOM) for flaw in self.flaws)
+        return self.ends._replace(generation=None) if is_ignored else self.ends
+
+    @property
+    def is_classifier(self) -> bool:
+        return _is_classifier(self.architectures)
+
+    def adds_by_class(self, role: str) -> bool:
+        """Whether its own code, or its class in transformers 4, adds `bos` or `eos` despite the post-processor."""
+        name = self.tokenizer_class
+        by_default = role == "bos" and name.startswith(_ADD_BOS_BY_DEFAULT)
+        obeyed_flags = bool(name) and not name.startswith(_IGNORE_THE_FLAGS)
+        return (obeyed_flags or self.has_own_tokenizer_code) and self.flags.get(f"add_{role}_token", by_default)
+
+
+def read_source(files: Files) -> Source:
+    if not has_source_files(files):
+        raise SourceError(f"{files.name}: not a source model: it has no tokenizer.json or config.json")
+    modules = read_modules(files)
+    folder = next((module.folder for module in modules if module.type == "Transformer"), "")
+    tokenizer, tokenizer_config, config, generation = (
+        read_json(files, f"{folder}{stem}.json")
+        for stem in ("tokenizer", "tokenizer_config", "config", "generation_config")
+    )
+    text_config = config["text_config"]
+    tokens = read_tokens(files, folder, tokenizer, tokenizer_config)
+    model_type = config["model_type"].get(str, "")
+    architectures = tuple(node.require(str) for node in config["architectures"].one_or_more())
+    flags = {flag: tokenizer_config[flag] for flag in ("add_bos_token", "add_eos_token")}
+    size_keys = ("hidden_size", "vocab_size", "type_vocab_size")
+    sizes = {key: (text_config[key] or config[key]).value for key in size_keys}
+    library_config = read_json(files, "config_sentence_transformers.json")
+    module_config = read_module_config(files, folder)
+    activation = (
+        library_config["activation_fn"]
+        or config["sentence_transformers"]["activation_fn"]
+        or config["sbert_ce_default_activation_function"]
+    )
+    encoding = read_encoding(tokenizer, tokenizer_config, module_config, tokens)
+    behaviour, tokenizer_gap = read_tokenizer(files, folder, tokenizer, tokenizer_config, tokens, encoding)
+    declared = _declared_kind(modules, architectures, library_config)
+    has_one_score = len(config["id2label"].get(dict, {})) == 1 or (declared and declared[0] == "reranker")
+    templates = read_chat_templates(files, folder, tokenizer_config, config)
+    # A diffusion model chats under the class name of a masked language model.
+    is_for_us = modules or library_config or templates.of_tokenizer
+    configs = config, generation, tokenizer_config, module_config
+    loaded = [*(each.file for each in configs), *_files_of_loaders(folder, tokenizer, tokenizer_config, modules)]
+    return Source(
+        files=files,
+        folder=folder,
+        tokens=tokens,
+        tokenizer=behaviour,
+        tokenizer_gap=tokenizer_gap,
+        is_bidirectional=_bidirectional_evidence(config, architectures),
+        wrapping=read_added_tokens(tokenizer, tokenizer_config, model_type, tokens),
+        flags={flag: node.require(bool) for flag, node in flags.items() if node},
+        tokenizer_class=tokenizer_config["tokenizer_class"].get(str, ""),
+        has_own_tokenizer_code=bool(tokenizer_config["auto_map"].value),
+        has_weights=isinstance(files, Folder) and any(files.root.glob("*.safetensors")),
+        ends=read_eos_ids(files, config, generation),
+        templates=templates.of_tokenizer or templates.of_processor,
+        chat_templates=templates,
+        flaws=find_malformations(files, [*loaded, *templates.files], configs),
+        modules=modules,
+        pooling=read_pooling(files, modules),
+        prompts=read_prompts(library_config),
+        encoding=encoding,
+        dimensions=max(0, library_config["truncate_dim"].get(int, 0)) or None,
+        score_activation=class_name(activation.get(str, "Sigmoid" if has_one_score else "Identity")),
+        declared=declared,
+        other_task=None if is_for_us else other_task(files, config, architectures),
+        model_type=model_type,
+        architectures=architectures,
+        model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
+        sizes={key: size for key, size in sizes.items() if isinstance(size, int)},
+    )
+
+
+def _bidirectional_evidence(config: Node, architectures: tuple[str, ...]) -> Evidence | None:
+    for key, meaning in ("is_causal", False), ("use_bidirectional_attention", True):
+        if (config["text_config"][key] or config[key]).value is meaning:
+            return Evidence(config.file, key, f"is {str(meaning).lower()}")
+    if any("Bidirectional" in name for name in architectures):
+        return Evidence(config.file, "architectures", "names a bidirectional model")
+    return None
+
+
+def _model_name(location: str) -> str:
+    """The last part of a hub name or path, or of the repository that a hub cache folder holds."""
+    parts = PurePosixPath(location.replace("\\", "/")).parts
+    parts = parts[:-1] if parts and parts[-1] in SOURCE_BESIDE_GGUFS else parts
+    return parts[-3] if parts[-2:-1] == ("snapshots",) and len(parts) > 2 else "".join(parts[-1:])
+
+
+def _files_of_loaders(folder: str, tokenizer: Node, tokenizer_config: Node, modules: tuple[Module, ...]) -> list[str]:
+    """Apart from the configs and the chat templates. A loader passes over the older files where it has the newer."""
+    names = ["tokenizer.json"] if tokenizer else ["vocab.json", "merges.txt", "vocab.txt"]
+    names += [] if "added_tokens_decoder" in tokenizer_config else ["special_tokens_map.json", "added_tokens.json"]
+    return [
+        *(folder + name for name in names),
+        *("adapter_config.json", "modules.json", "config_sentence_transformers.json"),
+        *(module.folder + "config.json" for module in modules),
+    ]
+
+
+def _is_classifier(architectures: tuple[str, ...]) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in architectures)
+
+
+def _declared_kind(
+    modules: tuple[Module, ...], architectures: tuple[str, ...], library_config: Node
+) -> tuple[Kind, Evidence] | None:
+    types = {module.type for module in modules}
+    if "LogitScore" in types:
+        return "reranker", Evidence("modules.json", "type", "lists a LogitScore module")
+    if library_config["model_type"].value == "CrossEncoder":
+        return "reranker", Evidence(library_config.file, "model_type", "is CrossEncoder")
+    if _is_classifier(architectures) and "Pooling" not in types:
+        return "reranker", Evidence("config.json", "architectures", "names a sequence classifier")
+    for kind in ("Pooling", "Dense"):
+        if kind in types:
+            return "embedding", Evidence("modules.json", "type", f"lists a {kind} module")
+    return None

@@ -1,0 +1,68 @@
+"""What a tokenizer.json does to text before its model sees it. One behaviour has many spellings, so it is run."""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from endmark.contract.pre_tokenization import Pieces
+from endmark.errors import reason
+from endmark.formats.hf.files import Node
+
+MAX_STEPS = 12
+MAX_STEP_CHARACTERS = 1 << 16
+MAX_SECONDS = 5
+
+
+class Seen(NamedTuple):
+    """What became of one text."""
+
+    normalized: str
+    pieces: Pieces
+    """Of the text as it was."""
+    result: Pieces
+    """Of the normalized text."""
+
+
+class CannotRun(Exception):
+    """The message says why."""
+
+
+def flattened(node: Node) -> list[Node]:
+    steps = list(_leaves(node, depth=0))
+    if len(steps) > MAX_STEPS:
+        raise CannotRun(f"has more than {MAX_STEPS} steps")
+    return steps
+
+
+def _leaves(node: Node, depth: int) -> Iterator[Node]:
+    if node["type"].value == "Sequence" and depth < MAX_STEPS:
+        for step in (node["normalizers"] or node["pretokenizers"]).items()[: MAX_STEPS + 1]:
+            yield from _leaves(step, depth + 1)
+    elif node:
+        yield node
+
+
+def run(normalizers: list[Any], pre_tokenizers: list[Any], texts: tuple[str, ...]) -> Mapping[str, Seen]:
+    job = {"normalizers": normalizers, "pre_tokenizers": pre_tokenizers, "texts": texts}
+    if len(encoded := json.dumps(job | {"path": list(filter(None, sys.path))})) > MAX_STEP_CHARACTERS:
+        raise CannotRun(f"has steps of more than {MAX_STEP_CHARACTERS:,} characters")
+    return _run(encoded)
+
+
+@lru_cache(maxsize=16)
+def _run(job: str) -> dict[str, Seen]:
+    import subprocess
+
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("steps_worker.py"))]
+    try:
+        result = subprocess.run(command, input=job.encode(), capture_output=True, timeout=MAX_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        raise CannotRun(f"has steps that do not finish in {MAX_SECONDS} seconds") from error
+    except OSError as error:
+        raise CannotRun(f"could not be run: {reason(error)}") from error
+    if not result.stdout:  # Not by the exit status, which reads 0 where the host program ignores SIGCHLD.
+        raise CannotRun("has a normalizer or pre-tokenizer that the tokenizers library cannot run")
+    return {text: Seen(new, tuple(cut), tuple(both)) for text, (new, cut, both) in json.loads(result.stdout).items()}

@@ -1,0 +1,47 @@
+"""Tells the kinds of model that endmark does not handle, by what config.json says that they are for."""
+
+from fnmatch import fnmatchcase
+
+from endmark.formats.hf.files import Files, Node
+
+# By the end of the class name in `architectures`.
+_OTHER_TASKS = {
+    "a masked language model": ("ForMaskedLM", "ForPreTraining"),
+    "a token classifier": ("ForTokenClassification",),
+    "a model that picks an answer from its input": ("ForQuestionAnswering", "ForMultipleChoice"),
+    "a speech model": ("ForCTC", "ForSpeechSeq2Seq", "ForAudioClassification", "ForTextToSpeech", "ForSpeechToText"),
+    "an image model": ("ForImageClassification", "ForObjectDetection", "Segmentation", "ForDepthEstimation"),
+}
+# By `model_type`, where the class is named like a text generator's or an embedder's.
+_OTHER_TYPES = {
+    "a speech model": ("whisper", "*speech*", "moonshine", "bark", "vits", "musicgen"),
+    "a model that translates or summarizes": ("bart", "mbart", "marian", "pegasus*", "m2m_100"),
+    "an image model": ("vision-encoder-decoder", "clip", "siglip", "siglip2", "timm_wrapper"),
+}
+CLASSIFIER = "a text classifier"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "tokenizer.model")
+
+
+def not_handled(task: str) -> str:
+    return f"it is {task}, and endmark handles only text generators, embedders and rerankers"
+
+
+def other_task(files: Files, config: Node, architectures: tuple[str, ...]) -> str | None:
+    """What the model is, in words, if it is no text generator, embedder or reranker."""
+    for task, endings in _OTHER_TASKS.items():
+        if architectures and all(name.endswith(endings) for name in architectures):
+            return task
+    if any(name.endswith("ForSequenceClassification") for name in architectures) and _label_count(config) > 1:
+        return CLASSIFIER
+    for task, patterns in _OTHER_TYPES.items():
+        if any(fnmatchcase(config["model_type"].get(str, ""), pattern) for pattern in patterns):
+            return task
+    takes_media = files.has("preprocessor_config.json") or config["pretrained_cfg"]
+    return "an image or audio model" if takes_media and not any(map(files.has, _TOKENIZER_FILES)) else None
+
+
+def _label_count(config: Node) -> int:
+    # transformers leaves the labels out of the file when there are two, which is its default.
+    was_saved_by_transformers = config["transformers_version"] or config["finetuning_task"]
+    stated = len(config["id2label"].get(dict, {})) or config["num_labels"].get(int, 0)
+    return stated or (2 if was_saved_by_transformers else 1)

@@ -1,0 +1,227 @@
+"""What a source's tokenizer does, in the terms in which an engine's is known."""
+
+import binascii
+import unicodedata
+from array import array
+from base64 import b64decode
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import compress, count, permutations
+from operator import itemgetter, methodcaller
+
+from endmark.contract.pre_tokenization import TEXTS, PreTokenizer, readable
+from endmark.contract.tokenizer import BYTE_LEVEL, PLAIN_TEXT, SENTENCEPIECE, UNIGRAM, WORDPIECE, Tokenizer
+from endmark.contract.vocabulary import TokenType, Vocabulary
+from endmark.formats.gguf.strings import Strings
+from endmark.formats.hf import steps
+from endmark.formats.hf.encoding import Encoding
+from endmark.formats.hf.files import Files, Node, read_text
+from endmark.formats.hf.sentencepiece import read_sentencepiece
+from endmark.formats.hf.steps import CannotRun, Seen
+from endmark.formats.hf.tokens import SourceTokens
+
+_TWO_WORDS, _TWO_SPACES, _CAPITAL, _ACCENT, _DECOMPOSED = "a b", "a  b", "A", "é", "cafe\u0301"
+# What a normalizer may change, the most common first.
+_NORMALIZED = (PLAIN_TEXT, _TWO_SPACES, " a ", "a\nb\tc", "café", _DECOMPOSED, "ﬁ ½ Ａ", "“it’s” ``so''")
+_TEXTS = (*TEXTS, *_NORMALIZED, _TWO_WORDS, _CAPITAL, _ACCENT)
+# Added tokens that the converter makes CONTROL though they are not marked special.
+_SPECIAL_NAMES = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
+_SPECIAL_SHAPES = (("<|", "|>"), ("<｜", "｜>"), ("<unused", ">"))
+_SPACE_SPELLINGS = {"▁": "a SentencePiece", "Ġ": "a byte-level"}
+_FAR_MORE = 3
+_to_bytes = methodcaller("encode", "utf-8", "replace")
+
+
+def read_tokenizer(
+    files: Files, folder: str, document: Node, config: Node, tokens: SourceTokens, encoding: Encoding
+) -> tuple[Tokenizer, str | None]:
+    """As much as can be told, and why the rest cannot."""
+    known = Tokenizer(
+        vocabulary=_vocabulary(tokens) if tokens.texts else None,
+        names_unknown=bool(tokens.text_of("unk")),
+        is_source=True,
+    )
+    if not document:
+        return _without_document(files, folder, known, config, tokens, encoding)
+    try:
+        normalizers, cutters = steps.flattened(document["normalizer"]), steps.flattened(document["pre_tokenizer"])
+        if not normalizers and not cutters:
+            return known, "tokenizer.json has no normalizer or pre-tokenizer"
+        seen = steps.run(
+            [step.value for step in normalizers if step["type"].value != "Precompiled"],
+            [_without_space_prefix(step) for step in cutters],
+            _TEXTS,
+        )
+    except CannotRun as error:
+        return _as_bert(known, tokens, encoding) or known, f"tokenizer.json {error}"
+    model, spelling = document["model"], "".join(seen[_TWO_WORDS].result)
+    if contradiction := _contradiction(spelling, tokens):
+        return replace(known, contradiction=contradiction), "tokenizer.json contradicts itself"
+    if tokens.model_type == "WordPiece":
+        return _wordpiece(known, model, config, tokens, encoding, seen), None
+    if tokens.model_type == "Unigram" and "▁" in spelling:
+        return _unigram(_spaced(known, cutters, config, seen), model, normalizers, seen), None
+    is_plain_bpe = tokens.model_type == "BPE" and not model["end_of_word_suffix"].value
+    if is_plain_bpe and "▁" in spelling:
+        known = replace(_spaced(known, cutters, config, seen), kind=SENTENCEPIECE, merges=_merges(model["merges"]))
+        original = read_sentencepiece(files, folder)
+        return replace(known, scores=original.scores if original else None, rewrite=_rewrite(seen)), None
+    if is_plain_bpe and "Ġ" in spelling:
+        return _byte_level(known, model, cutters, seen)
+    return known, "tokenizer.json is of a kind that llama.cpp has only for single models"
+
+
+def _contradiction(spelling: str, tokens: SourceTokens) -> str | None:
+    """Whether the steps spell a space in one way, and the vocabulary in the other. `spelling` is of two words."""
+    for written, held in permutations(_SPACE_SPELLINGS):
+        if written in spelling and held not in spelling and held in tokens.ids:
+            starts = Counter(text[:1] for text in tokens.texts.values())
+            if starts[held] > _FAR_MORE * starts[written]:
+                return (
+                    f"tokenizer.json has {_SPACE_SPELLINGS[written]} pre-tokenizer, which writes a space as "
+                    f'"{written}", over {_SPACE_SPELLINGS[held]} vocabulary, whose tokens have "{held}" for it'
+                )
+    return None
+
+
+def _without_document(
+    files: Files, folder: str, known: Tokenizer, config: Node, tokens: SourceTokens, encoding: Encoding
+) -> tuple[Tokenizer, str | None]:
+    if bert := _as_bert(known, tokens, encoding):
+        return bert, None
+    if "Ġ" in tokens.ids and (lines := read_text(files, folder + "merges.txt")):
+        merges = [line for line in lines.split("\n") if line and not line.startswith("#version")]
+        known = replace(known, kind=BYTE_LEVEL, merges=Strings.of(list(map(_to_bytes, merges))))
+    elif (original := read_sentencepiece(files, folder)) and original.is_bpe:
+        space_prefix = _agreed(original.space_prefix, config["add_prefix_space"])
+        return replace(known, kind=SENTENCEPIECE, scores=original.scores, space_prefix=space_prefix), None
+    return known, "the source has no tokenizer.json"
+
+
+def _as_bert(known: Tokenizer, tokens: SourceTokens, encoding: Encoding) -> Tokenizer | None:
+    """By the settings of BERT's normalizer alone."""
+    if (normalizer := encoding.normalizer) is None or tokens.model_type != "WordPiece":
+        return None
+    lowercases = normalizer.lowercase or encoding.lowercases
+    accents = normalizer.lowercase if normalizer.strip_accents is None else normalizer.strip_accents
+    unknown = tokens.ids.get(tokens.text_of("unk") or "[UNK]")
+    return replace(known, kind=WORDPIECE, lowercases=lowercases, strips_accents=accents, unknown=unknown)
+
+
+def _agreed(value: bool, stated: Node) -> bool | None:
+    """transformers lets tokenizer_config.json override some settings, and other readers do not."""
+    return value if not isinstance(stated.value, bool) or stated.value == value else None
+
+
+def _without_space_prefix(step: Node) -> object:
+    return step.value | {"add_prefix_space": False} if step["type"].value == "ByteLevel" else step.value
+
+
+def _byte_level(
+    known: Tokenizer, model: Node, cutters: list[Node], seen: Mapping[str, Seen]
+) -> tuple[Tokenizer, str | None]:
+    pieces = tuple(seen[text].pieces for text in TEXTS)
+    keeps_all = all(readable("".join(cut)) == text for cut, text in zip(pieces, TEXTS, strict=True))
+    adds_space = any(step["type"].value == "ByteLevel" and step["add_prefix_space"].value for step in cutters)
+    known = replace(
+        known,
+        kind=BYTE_LEVEL,
+        pre_tokenizer=PreTokenizer(seen=pieces) if keeps_all else None,
+        ignores_merges=model["ignore_merges"].get(bool, False),
+        merges=_merges(model["merges"]),
+        space_prefix=adds_space or seen[_TWO_WORDS].normalized.startswith(" "),
+    )
+    why_not = None if keeps_all else "tokenizer.json has a pre-tokenizer that drops or adds text"
+    return replace(known, rewrite=_rewrite(seen)), why_not
+
+
+def _spaced(known: Tokenizer, cutters: list[Node], config: Node, seen: Mapping[str, Seen]) -> Tokenizer:
+    """The space prefix is a Prepend normalizer, or Metaspace with `add_prefix_space` or `prepend_scheme`."""
+    has_prefix = "".join(seen[_TWO_WORDS].result).startswith("▁")
+    only_first = any(step["prepend_scheme"].value == "first" for step in cutters)
+    return replace(known, space_prefix=_agreed(has_prefix, config["add_prefix_space"]), marker_space=not only_first)
+
+
+def _unigram(known: Tokenizer, model: Node, normalizers: list[Node], seen: Mapping[str, Seen]) -> Tokenizer:
+    try:
+        scores = array("f", map(itemgetter(1), model["vocab"].require(list)))
+    except (IndexError, TypeError, OverflowError) as error:
+        raise model["vocab"].wrong("a list of [token, score] pairs") from error
+    tables = [step["precompiled_charsmap"] for step in normalizers if step["type"].value == "Precompiled"]
+    try:
+        charsmap = b64decode(tables[0].get(str, "")) if tables else None
+    except (binascii.Error, ValueError) as error:
+        raise tables[0].wrong("base64") from error
+    known = replace(
+        known,
+        kind=UNIGRAM,
+        scores=scores,
+        charsmap=charsmap or None,
+        squeezes_spaces=seen[_TWO_SPACES].result == seen[_TWO_WORDS].result,
+        composes=True if any(step["type"].value == "NFC" for step in normalizers) else None,
+        unknown=model["unk_id"].require(int) if model["unk_id"] else None,
+    )
+    # Whatever it does to rarer text, a table in the GGUF may do too.
+    return replace(known, rewrite=_rewrite(seen, [PLAIN_TEXT]))
+
+
+def _wordpiece(
+    known: Tokenizer, model: Node, config: Node, tokens: SourceTokens, encoding: Encoding, seen: Mapping[str, Seen]
+) -> Tokenizer:
+    lowercases = _agreed(seen[_CAPITAL].normalized.islower(), config["do_lower_case"])
+    strips_accents = unicodedata.normalize("NFC", seen[_ACCENT].normalized) != _ACCENT
+    return replace(
+        known,
+        kind=WORDPIECE,
+        lowercases=encoding.lowercases or lowercases,
+        strips_accents=None if lowercases is None else _agreed(strips_accents, config["strip_accents"]),
+        unknown=tokens.ids.get(model["unk_token"].get(str, "")),
+    )
+
+
+def _rewrite(seen: Mapping[str, Seen], texts: Sequence[str] = _NORMALIZED) -> tuple[str, str] | None:
+    prefix = " " if seen[_TWO_WORDS].normalized.startswith(("▁", " ")) else ""
+    for text in texts:
+        if (result := seen[text].normalized.replace("▁", " ").removeprefix(prefix)) != text:
+            return text, result
+    return None
+
+
+def _merges(node: Node) -> Strings | None:
+    """Older files have `"a b"` for each, and newer ones `["a", "b"]`."""
+    if not node:
+        return None
+    merges = node.require(list)
+    try:
+        if set(map(type, merges)) == {list} and set(map(len, merges)) == {2}:
+            merges = list(map(" ".join, merges))
+        return Strings.of(list(map(str.encode, merges)))
+    except (TypeError, UnicodeError) as error:
+        raise node.wrong("a list of pairs of tokens") from error
+
+
+def _vocabulary(tokens: SourceTokens) -> Vocabulary:
+    """Spelled and typed as the converter would."""
+    size = max(tokens.texts) + 1
+    texts = [""] * size
+    types = array("i", [TokenType.UNUSED]) * size
+    is_wordpiece = tokens.model_type == "WordPiece"
+    for token, text in tokens.texts.items():
+        texts[token] = (text[2:] if text.startswith("##") else "▁" + text) if is_wordpiece else text
+        types[token] = 1  # NORMAL, which as a member of the enum would cost more than all the rest.
+    for token in compress(count(), map(methodcaller("startswith", "<0x"), texts)):
+        if len(texts[token]) == len("<0x00>") and texts[token].endswith(">"):
+            types[token] = TokenType.BYTE
+    named = {named.text for named in tokens.named.values()}
+    for token, special in tokens.added.items():
+        text = tokens.texts[token]
+        if special or text in named or _looks_special(text):
+            texts[token], types[token] = text, TokenType.CONTROL
+        else:
+            texts[token], types[token] = texts[token].replace("▁", "▁" if is_wordpiece else " "), TokenType.USER_DEFINED
+    return Vocabulary(list(map(_to_bytes, texts)), types)
+
+
+def _looks_special(text: str) -> bool:
+    return text in _SPECIAL_NAMES or any(text.startswith(a) and text.endswith(b) for a, b in _SPECIAL_SHAPES)

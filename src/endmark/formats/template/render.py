@@ -1,0 +1,80 @@
+"""Renders the probes with a model's templates."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from endmark.errors import SourceError
+from endmark.formats.template import chats
+from endmark.formats.template.probes import Rendering, probes
+from endmark.formats.template.process import run_worker
+from endmark.text import excerpt
+
+MAX_TEMPLATE_CHARACTERS = 1 << 20
+
+
+def render_probes(templates: Mapping[str, str]) -> Rendering | None:
+    """Render a model's default template, and its `tool_use` one for tool calls, as engines choose them."""
+    if not templates:
+        return None
+    template, tool_template = _chosen(templates)
+    if "{" not in template:
+        return Rendering(failure=f'it is not Jinja but the name "{excerpt(template)}"')
+    if max(len(template), len(tool_template)) > MAX_TEMPLATE_CHARACTERS:
+        return Rendering(failure=f"it is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters")
+    return _render(template, tool_template)
+
+
+def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
+    """A user's own chat, with today's date as an engine has it."""
+    template, tool_template = _chosen(templates)
+    chat = {"name": "", "markers": [], "uses_tools": bool(variables.get("tools")), "contexts": [variables]}
+    job = {"chats": [chat], "probes": [], "last_basic_chat": None, "real_clock": True}
+    printed, broken = run_worker(job | {"template": template, "tool_template": tool_template})
+    result = {"broken": broken} if broken else json.loads(printed.partition(b"\n")[0])
+    if "text" not in result:
+        cause = excerpt(result.get("refusal") or result.get("broken", ""), 300)
+        raise SourceError(f"the source's template fails on this chat: {cause}")
+    return str(result["text"])
+
+
+def render_go_probes(template: str) -> Rendering:
+    """Render an Ollama template. A failure may be the translation's, so it is never blamed on the template."""
+    from endmark.formats.ollama.go_template import CUT, Untranslatable, go_to_jinja, shows_an_end
+
+    try:
+        translated = go_to_jinja(template)
+    except Untranslatable as error:
+        return Rendering(failure=excerpt(str(error)))
+    rendering = _render(translated, translated)
+    # Only plain chats are rendered as Ollama would: it merges messages in a row, and has its own form of tools.
+    basic = {name: text.partition(CUT)[0] for name, text in rendering.chats.items() if name in chats.BASIC}
+    outputs = {name: text.replace(CUT, "") for name, text in rendering.outputs.items()}
+    return Rendering(outputs, rendering.failure, chats=basic) if shows_an_end(template) else Rendering(chats=basic)
+
+
+def _chosen(templates: Mapping[str, str]) -> tuple[str, str]:
+    """The template for plain chats, and the one for chats with tools."""
+    template = templates.get("default") or next(iter(templates.values()))
+    return template, templates.get("tool_use", template)
+
+
+@lru_cache(maxsize=32)
+def _render(template: str, tool_template: str) -> Rendering:
+    job = {"probes": probes(), "chats": chats.chats(), "last_basic_chat": chats.BASIC[-1]}
+    printed, broken = run_worker(job | {"template": template, "tool_template": tool_template})
+    results = [json.loads(line) for line in printed.split(b"\n")[:-1]]
+    outputs = {result["probe"]: result["output"] for result in results if "output" in result}
+    if broken := next((result["broken"] for result in results if "broken" in result), broken):
+        return Rendering(outputs, excerpt(broken, 300), broken=True)
+    dialect = frozenset(tuple(part) for result in results for part in result.get("dialect", ()))
+    if "answer" not in outputs and "dialogue" not in outputs:
+        return Rendering(outputs, excerpt(next(r["failure"] for r in results if "failure" in r), 300), dialect=dialect)
+    return Rendering(
+        outputs,
+        chats={result["chat"]: result["text"] for result in results if "text" in result},
+        refusals={result["chat"]: result["refusal"] for result in results if "refusal" in result},
+        drops=frozenset(result["chat"] for result in results if "drops" in result),
+        dialect=dialect,
+    )

@@ -1,0 +1,70 @@
+"""GGUF files under a folder, and the folders in which other programs keep them."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from endmark.errors import ModelError, SourceError, reason
+from endmark.formats.hf.files import Folder, read_json, read_text
+from endmark.locate.location import LocalPart, Location, gguf_sets, part_names
+
+
+def file_location(path: Path) -> Location:
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    missing = next((str(part) for part in paths if len(paths) > 1 and not part.exists()), None)
+    return Location(str(paths[0]), tuple(map(LocalPart, paths)), Folder(path.parent), missing=missing)
+
+
+def walk(root: Path) -> Iterator[Location | tuple[str, ModelError]]:
+    """Every GGUF under `root`, and every folder that cannot be listed. Links are followed, each folder once.
+
+    A link to a folder above `root` is not followed, as it leads to models that the user did not name.
+    """
+    top = Path(os.path.realpath(root))
+    seen = set(map(str, (top, *top.parents)))
+    failures: list[OSError] = []
+    for folder, children, files in os.walk(root, onerror=failures.append, followlinks=True):
+        kept = []
+        for child in sorted(children):
+            if child != ".git" and (real := os.path.realpath(Path(folder, child))) not in seen:
+                seen.add(real)
+                kept.append(child)
+        children[:] = kept
+        yield from (file_location(Path(folder, name)) for name in gguf_sets(files))
+    yield from ((error.filename, ModelError(f"{error.filename}: {reason(error)}")) for error in failures)
+
+
+def cache_folders() -> list[Path]:
+    """Those of the hub's client, llama.cpp and LM Studio that exist."""
+    from huggingface_hub import constants
+
+    home, environment = Path.home(), os.environ
+    caches = {
+        "darwin": home / "Library" / "Caches",
+        "win32": Path(environment.get("LOCALAPPDATA", home)),
+    }.get(sys.platform, Path(environment.get("XDG_CACHE_HOME") or home / ".cache"))
+    folders = [
+        Path(constants.HF_HUB_CACHE),
+        Path(environment.get("LLAMA_CACHE") or caches / "llama.cpp"),
+        *_lm_studio_folders(home),
+    ]
+    return list(filter(os.path.isdir, dict.fromkeys(folders)))
+
+
+def _lm_studio_folders(home: Path) -> Iterator[Path]:
+    """The default in each of its homes, and `downloadsFolder` from its settings, where `lms import` puts a model."""
+    homes = [home / ".lmstudio", home / ".cache" / "lm-studio"]
+    with suppress(SourceError):
+        if moved := (read_text(Folder(home), ".lmstudio-home-pointer") or "").strip():
+            homes.append(Path(moved))
+    application_data = {
+        "darwin": home / "Library" / "Application Support",
+        "win32": Path(os.environ.get("APPDATA") or home / "AppData" / "Roaming"),
+    }.get(sys.platform, Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config"))
+    yield from (folder / "models" for folder in homes)
+    for folder in (*homes, application_data / "LM Studio"):
+        with suppress(SourceError, RuntimeError):
+            if chosen := read_json(Folder(folder), "settings.json")["downloadsFolder"].get(str, ""):
+                yield Path(chosen).expanduser()

@@ -1,0 +1,207 @@
+"""Reads all that is known of a model. What several models share is read once."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from endmark.contract.vocabulary import Vocabulary
+from endmark.errors import EndmarkError, NotAModel, RepairInterrupted, SourceError, UsageError
+from endmark.formats.gguf.edits import set_templates
+from endmark.formats.gguf.header import Header
+from endmark.formats.gguf.metadata import Metadata
+from endmark.formats.gguf.overrides import Overrides, parse_overrides
+from endmark.formats.hf.conversion import predict_metadata
+from endmark.formats.hf.files import Files, Folder, has_source_files
+from endmark.formats.hf.matching import MatchedSource, vocabulary_mismatch
+from endmark.formats.hf.tasks import not_handled
+from endmark.formats.loaded_model import LoadedModel, ModelfileEdit, OllamaSettings
+from endmark.formats.template.lenient import with_prelude
+from endmark.formats.template.render import render_go_probes, render_probes
+from endmark.locate.fix_options import FixOptions, borrowed_keys, template_edits
+from endmark.locate.headers import HeaderReader
+from endmark.locate.hub_models import SmallFiles
+from endmark.locate.location import LocalPart, Location, has_beside
+from endmark.locate.names import Found, find_one, find_source, is_hub_name
+from endmark.locate.ollama import OllamaModel
+from endmark.locate.tensors import Safetensors
+
+if TYPE_CHECKING:
+    from endmark.formats.hf.source import Source
+
+Name: TypeAlias = str | os.PathLike[str]
+_CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
+
+
+class LocatedModel(NamedTuple):
+    name: str
+    loaded: LoadedModel
+    location: Location | None = None
+    header: Header | None = None
+    """None, like the location, for a source model by itself."""
+
+
+def local_path(model: LocatedModel) -> Path:
+    """The file for another program to load, downloaded if it is on the hub."""
+    parts = [part.fetched() for part in model.location.parts] if model.location else []
+    if not parts or not isinstance(parts[0], LocalPart):
+        raise UsageError(f"{model.name}: this needs a GGUF file, on this machine or on the hub")
+    return parts[0].path
+
+
+class Loader:
+    def __init__(
+        self,
+        models: Iterable[Name],
+        source: Name | None = None,
+        overrides: Overrides | None = None,
+        revision: str | None = None,
+        fix_options: FixOptions | None = None,
+    ) -> None:
+        """`revision` is for the models if one is on the hub, and otherwise for the source."""
+        self._overrides = overrides or {}
+        self._fix_options = fix_options or FixOptions()
+        self._rows: dict[str, int | None] = {}
+        self._headers = HeaderReader()
+        self._neighbours: tuple[Files, Source] | None = None
+        self._compared: tuple[Source, Vocabulary, str | None] | None = None
+        own_revision = None if any(is_hub_name(os.fspath(model)) for model in models) else revision
+        self._own_revision = own_revision
+        self._named = None if source is None else _read_source(find_source(os.fspath(source), own_revision))
+
+    def for_source_beside(self) -> "Loader":
+        """For a source model that was found among GGUFs. `--source` and `--from` are meant for those."""
+        return Loader([], None, self._overrides, None, self._fix_options._replace(other=None))
+
+    def load(self, found: Found) -> LocatedModel:
+        if not isinstance(found, Location):
+            loaded = self._source_alone(found)
+            other = _with_processor_template(loaded)
+            return LocatedModel(
+                found.name, replace(self._rendered(loaded), by_processor=other and self._rendered(other))
+            )
+        header, metadata = self._headers.read(found)
+        can_grow = len(found.parts) == 1 and not metadata.big_endian
+        loaded = LoadedModel(
+            metadata=metadata,
+            overrides=parse_overrides(self._overrides, metadata),
+            can_add_tensors=can_grow,
+            files_beside=frozenset(name for name in _CONFIGS if found.neighbours and found.neighbours.has(name)),
+        )
+        if self._named:
+            if mismatch := self._mismatch(self._named, metadata):
+                raise SourceError(f"{self._named.name}: another model's source, not {found.name}'s: {mismatch}")
+            loaded = replace(loaded, source=MatchedSource(self._named, metadata.vocabulary, named=True))
+        elif found.neighbours:
+            loaded = self._with_neighbours(loaded, found.neighbours)
+        return LocatedModel(found.name, self._rendered(loaded, found.ollama), found, header)
+
+    def _rendered(self, loaded: LoadedModel, ollama: OllamaModel | None = None) -> LoadedModel:
+        """With the user's wishes, and the output of each template that may come to apply."""
+        fix_options, metadata = self._fix_options, loaded.metadata
+        asked = borrowed_keys(fix_options, metadata, self._own_revision)
+        asked += template_edits(fix_options, loaded, metadata.edited(asked))
+        theirs = loaded.source.source.templates if loaded.source else {}
+        candidates = [metadata.chat_templates, theirs, metadata.edited(asked).chat_templates]
+        if fix_options.lenient:
+            candidates += [with_prelude(each, shown) for each in candidates if (shown := render_probes(each))]
+        packaging = _packaging(ollama) if ollama else None
+        if packaging and packaging.rendering and fix_options.template:
+            asked += (ModelfileEdit.without_template(),)
+        return replace(
+            loaded,
+            renderings={frozenset(each.items()): render_probes(each) for each in candidates},
+            packaging=packaging,
+            asked=asked,
+            has_chosen_template=bool(fix_options.template or fix_options.other),
+            lenient=fix_options.lenient,
+        )
+
+    def _source_alone(self, files: Files) -> LoadedModel:
+        if self._named:
+            raise UsageError(f"{files.name} is a source model already, so --source has nothing to add")
+        if self._fix_options.other:
+            raise UsageError(f"{files.name} is a source model, and --from repairs a GGUF")
+        if isinstance(files, Folder) and has_beside(files.root, "journal"):
+            raise RepairInterrupted(files.name)
+        source = _read_source(files)
+        if source.other_task and not source.tokens.texts:
+            raise NotAModel(files.name, not_handled(source.other_task))
+        metadata = predict_metadata(source)
+        matched = MatchedSource(source, metadata.vocabulary, named=True)
+        overrides = parse_overrides(self._overrides, metadata)
+        # A repair reads the folder again with its files changed, and never its weights.
+        if files.name not in self._rows:
+            self._rows[files.name] = Safetensors(files, source.folder).embedding_rows()
+        rows = self._rows[files.name]
+        return LoadedModel(metadata=metadata, source=matched, overrides=overrides, source_rows=rows, is_hf_folder=True)
+
+    def _mismatch(self, source: "Source", metadata: Metadata) -> str | None:
+        vocabulary = metadata.vocabulary
+        if not self._compared or self._compared[0] is not source or self._compared[1] is not vocabulary:
+            self._compared = source, vocabulary, vocabulary_mismatch(source, vocabulary, metadata.embedding_rows or 0)
+        return self._compared[2]
+
+    def _read_neighbours(self, files: Files) -> "Source":
+        if not self._neighbours or self._neighbours[0] != files:
+            source = _read_source(files)
+            if isinstance(files, SmallFiles) and files.hides_tokenizer:
+                # Its post-processor outranks the flags, so without it they say nothing.
+                source = replace(source, wrapping=replace(source.wrapping, prefix=None, suffix=None, pair=None))
+            self._neighbours = files, source
+        return self._neighbours[1]
+
+    def _with_neighbours(self, loaded: LoadedModel, files: Files) -> LoadedModel:
+        """Use the source files that lie beside the GGUF, unless anything suggests that they are not its own."""
+        try:
+            if not has_source_files(files):
+                return loaded
+            source = self._read_neighbours(files)
+        except (EndmarkError, OSError) as error:
+            return replace(loaded, ignored_source=str(error))
+        metadata = loaded.metadata
+        width = metadata.integer(f"{metadata.architecture}.embedding_length")
+        if mismatch := self._mismatch(source, metadata):
+            return replace(loaded, ignored_source=f"their vocabulary is another model's: {mismatch}")
+        if width and source.sizes.get("hidden_size", width) != width:
+            return replace(loaded, ignored_source=f"their hidden_size is not the GGUF's {width}")
+        if not (source.tokens.texts or source.tokens.named or source.ends.usual or source.modules):
+            return loaded  # Some other program's config.json.
+        return replace(loaded, source=MatchedSource(source, metadata.vocabulary, named=False))
+
+
+def load_one(
+    model: Name,
+    source: Name | None,
+    overrides: Overrides | None,
+    revision: str | None,
+    fix_options: FixOptions | None = None,
+) -> LocatedModel:
+    found = find_one(os.fspath(model), revision)
+    return Loader([model], source, overrides, revision, fix_options).load(found)
+
+
+def _read_source(files: Files) -> "Source":
+    from endmark.formats.hf.source import read_source
+
+    return read_source(files)
+
+
+def _with_processor_template(loaded: LoadedModel) -> LoadedModel | None:
+    assert loaded.source is not None
+    source, templates = loaded.source.source, loaded.source.source.chat_templates
+    if not (templates.has_processor and templates.of_processor) or templates.of_processor == source.templates:
+        return None
+    return replace(
+        loaded,
+        metadata=loaded.metadata.edited(set_templates(loaded.metadata, templates.of_processor)),
+        source=loaded.source._replace(source=replace(source, templates=templates.of_processor)),
+    )
+
+
+def _packaging(ollama: OllamaModel) -> OllamaSettings:
+    has_template = bool(ollama.template.strip()) and not ollama.has_renderer
+    rendering = render_go_probes(ollama.template) if has_template else None
+    system = "\n\n".join(text for command, text in ollama.texts if command == "SYSTEM")
+    return OllamaSettings(ollama.stop, rendering, has_template or ollama.has_renderer, system)

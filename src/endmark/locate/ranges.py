@@ -1,0 +1,178 @@
+"""Reads a file over HTTP in growing ranges, so that a header costs little more than its own size."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from endmark.errors import FileChanged, ModelError, reason
+from endmark.locate import pace
+from endmark.locate.hub_client import http_library
+from endmark.locate.hub_names import is_on_endpoint
+from endmark.locate.location import Stream
+
+if TYPE_CHECKING:
+    import httpx
+
+MAX_ATTEMPTS = 4
+_FIRST_RANGE = 1 << 18
+_FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 10
+_REFUSALS = {
+    401: "access needs a login (HTTP 401); for a gated or private repository, run `hf auth login`",
+    403: "access is denied (HTTP 403); a gated repository needs its terms accepted",
+    404: "no such file (HTTP 404)",
+}
+
+
+class _Passing(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, cause: str, wait: float = 0) -> None:
+        super().__init__(cause)
+        self.wait = wait
+
+
+def wait_to_retry(attempt: int, asked: float = 0) -> None:
+    time.sleep(min(_LONGEST_WAIT_SECONDS, max(_FIRST_WAIT_SECONDS * 2**attempt, asked)))
+
+
+class UrlPart(NamedTuple):
+    name: str
+    url: str
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Stream, int]]:
+        with ExitStack() as stack:
+            try:
+                client, headers = _client_for(self.url, stack)
+            except OSError as error:
+                raise ModelError(f"{self.name}: cannot load the trusted certificates: {reason(error)}") from error
+            if not all(map(str.isascii, headers.values())):
+                raise ModelError(f"{self.name}: the hub token holds a character that is not ASCII")
+            reader = _RangeReader(client, headers, self)
+            stack.callback(reader.close)
+            reader.fetch_more()
+            yield reader, reader.size
+
+    def fetched(self) -> "UrlPart":
+        return self
+
+
+def _client_for(url: str, stack: ExitStack) -> tuple[Any, dict[str, str]]:
+    """The hub's own client and token are for the hub alone. A redirect that leaves the origin drops the token."""
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    if is_on_endpoint(url):
+        return get_session(), build_hf_headers(library_name="endmark")
+    return stack.enter_context(http_library().Client()), {}
+
+
+class _RangeReader:
+    def __init__(self, client: "httpx.Client", headers: dict[str, str], part: UrlPart) -> None:
+        self._client = client
+        self._headers = headers | {"Accept-Encoding": "identity"}
+        self._pace = pace.Pace()
+        self._part = part
+        self._response: httpx.Response | None = None
+        self._chunks: Iterator[bytes] = iter(())
+        self._version: tuple[object, ...] | None = None
+        self._buffer = bytearray()
+        self._fetched = 0  # The offset at which the buffer ends.
+        self._streamed = 0  # The offset that the open response has reached.
+        self.size = 0
+
+    def read(self, size: int) -> bytes:
+        while len(self._buffer) < size and self._fetched < self.size:
+            self.fetch_more()
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
+
+    def seek(self, offset: int) -> None:
+        if offset != self._fetched - len(self._buffer):
+            self.close()
+            self._buffer.clear()
+            self._fetched = offset
+
+    def close(self) -> None:
+        if self._response:
+            self._response.close()
+        self._chunks = iter(())
+
+    def fetch_more(self) -> None:
+        library = http_library()
+        for attempt in range(MAX_ATTEMPTS):
+            try:
+                if self._pull() or self._request() or self._pull():
+                    return
+                raise _Passing("the reply ended early")
+            except (library.TransportError, _Passing) as error:
+                self.close()
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    raise ModelError(f"{self._part.name}: {error}; SSL_CERT_FILE names whom to trust") from error
+                if attempt == MAX_ATTEMPTS - 1:
+                    cause = str(error) or type(error).__name__
+                    raise ModelError(f"{self._part.name}: gave up after {MAX_ATTEMPTS} attempts: {cause}") from error
+                wait_to_retry(attempt, getattr(error, "wait", 0))
+            except (library.HTTPError, library.InvalidURL, UnicodeError, ConnectionError, pace.TooSlow) as error:
+                raise ModelError(f"{self._part.name}: {error}") from error
+
+    def _pull(self) -> bool:
+        """Move the open response's next new bytes into the buffer. A server that ignores ranges repeats old ones."""
+        while chunk := self._next_chunk():
+            self._streamed += len(chunk)
+            if self._streamed > self._fetched:
+                self._buffer += chunk[self._fetched - self._streamed :]
+                self._fetched = self._streamed
+                return True
+        return False
+
+    def _next_chunk(self) -> bytes:
+        with self._pace.waiting():
+            # The framing of chunks can drip too, and no byte of it comes through to here.
+            is_framed = self._response is not None and "Transfer-Encoding" in self._response.headers
+            take = partial(next, self._chunks, b"")
+            chunk: bytes = pace.in_time(take) if is_framed else take()
+        self._pace.earn(len(chunk))
+        return chunk
+
+    def _request(self) -> bool:
+        """Open the next range, as long as all before it. True if the file has nothing to give."""
+        self.close()
+        wanted = f"bytes={self._fetched}-{self._fetched + max(_FIRST_RANGE, self._fetched) - 1}"
+        request = self._client.build_request(
+            "GET", self._part.url, headers=self._headers | {"Range": wanted}, timeout=pace.TIMEOUT_SECONDS
+        )
+        with self._pace.waiting():
+            response = pace.in_time(partial(self._client.send, request, stream=True, follow_redirects=True))
+        self._response = response
+        status, headers = response.status_code, response.headers
+        if status == 429 or status >= 500:
+            wait = 0.0
+            with suppress(ValueError):
+                wait = float(headers.get("Retry-After", 0))
+            raise _Passing(f"HTTP {status}", wait)
+        if status not in (200, 206, 416):
+            raise ModelError(f"{self._part.name}: {_REFUSALS.get(status, f'the server answered HTTP {status}')}")
+        self._streamed, size = (0, 0) if status == 416 else self._extent(response)
+        version = (size, headers.get("ETag") or headers.get("Last-Modified"))
+        if self._version not in (None, version):
+            raise FileChanged(f"{self._part.name}: the file changed while it was being read")
+        self._version, self.size, self._chunks = version, size, response.iter_raw()
+        return size == 0
+
+    def _extent(self, response: "httpx.Response") -> tuple[int, int]:
+        """Where the reply starts in the file, and the file's size."""
+        if response.status_code == 200:
+            stated = re.fullmatch(r"()(\d{1,18})", response.headers.get("Content-Length", ""))
+        else:
+            stated = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", response.headers.get("Content-Range", ""))
+        if not stated:
+            raise ModelError(f"{self._part.name}: the server does not give the file's size, so download it first")
+        if int(stated[1] or 0) > self._fetched:
+            raise ModelError(f"{self._part.name}: the server sent another range than the one asked for")
+        return int(stated[1] or 0), int(stated[2])

@@ -1,0 +1,1 @@
+"""Writes edits into a GGUF file."""

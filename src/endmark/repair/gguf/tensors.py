@@ -1,0 +1,73 @@
+"""Writes a GGUF with tensors added or replaced. The others keep their bytes."""
+
+import struct
+from collections.abc import Iterable, Mapping
+from typing import BinaryIO
+
+from endmark.errors import ModelError
+from endmark.formats.gguf.header import Header, aligned
+from endmark.formats.gguf.metadata import Edit, NewTensor
+from endmark.formats.gguf.tensors import Tensor, TensorData
+from endmark.formats.gguf.values import encode_string
+from endmark.formats.gguf.writer import encode_header
+from endmark.locate.loader import LocatedModel
+from endmark.locate.location import Stream
+from endmark.locate.tensors import Safetensors, read_gguf_tensor
+from endmark.repair.copy import Progress, copy_bytes
+
+_OUTPUT_TABLES = ("lm_head.weight", "model.embed_tokens.weight", "embed_tokens.weight")
+
+
+def fetch_tensors(model: LocatedModel, edits: Iterable[Edit]) -> dict[str, TensorData]:
+    return {edit.key: _fetch(model, edit) for edit in edits if isinstance(edit, NewTensor)}
+
+
+def _fetch(model: LocatedModel, edit: NewTensor) -> TensorData:
+    assert model.location is not None
+    matched = model.loaded.source
+    if edit.rows is None:
+        assert matched is not None
+        tensor = Safetensors(matched.source.files, edit.origin).read("linear.weight")
+    else:
+        # The source's rows are not quantized. One that only lies nearby may be another training run's.
+        weights = Safetensors(matched.source.files, matched.source.folder) if matched and matched.named else None
+        names = _OUTPUT_TABLES[: 1 if edit.origin == "output.weight" else None]
+        if weights and (name := next((name for name in names if name in weights), None)):
+            tensor = weights.read(name, edit.rows)
+        else:
+            tensor = read_gguf_tensor(model.location, edit.origin, edit.rows)
+    if tensor.shape != edit.shape:
+        raise ModelError(f"{model.name}: {edit.key} needs the shape {edit.shape}, but its origin has {tensor.shape}")
+    return tensor
+
+
+def write_with_tensors(
+    stream: Stream,
+    header: Header,
+    edits: Iterable[Edit],
+    tensors: Mapping[str, TensorData],
+    output: BinaryIO,
+    progress: Progress | None,
+) -> None:
+    """llama.cpp demands that the data lie in the order of the table, with no gaps but padding."""
+    kept = sorted(header.tensors, key=lambda tensor: tensor.offset)
+    ends = [*(tensor.offset for tensor in kept[1:]), header.file_size - header.data_start]
+    spans = [(old, end - old.offset) for old, end in zip(kept, ends, strict=True) if old.name not in tensors]
+    sizes = [size for _, size in spans] + [len(new.data) for new in tensors.values()]
+    entries = [old for old, _ in spans] + [Tensor(name, new.shape, new.type, 0) for name, new in tensors.items()]
+    table, offset = [], 0
+    for entry, size in zip(entries, sizes, strict=True):
+        layout = f"{header.order}I{len(entry.shape)}QIQ"
+        described = struct.pack(layout, len(entry.shape), *entry.shape, entry.type, offset)
+        table.append(encode_string(entry.name.encode(), header.order) + described)
+        offset += aligned(size, header.alignment)
+    output.writelines(encode_header(header._replace(tensors=tuple(entries), tensor_table=b"".join(table)), edits))
+    start = output.tell()
+    for old, size in spans:
+        end = output.tell() + aligned(size, header.alignment)
+        copy_bytes(stream, header.data_start + old.offset, size, output, None)
+        output.seek(end)
+        if progress:
+            progress(end - start, offset)
+    for new in tensors.values():
+        output.writelines([new.data, bytes(-len(new.data) % header.alignment)])
