@@ -1,22 +1,29 @@
 """Writes files that appear complete or not at all."""
 
+import errno
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from endmark.advice import Command
 from endmark.errors import ModelError, WriteError, reason
 from endmark.locate.location import Stream
-from endmark.repair.gguf import blocks
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the amount done and the total."""
 
 _KERNEL_CHUNK = 64 << 20
 _CHUNK = 1 << 20
+# Modes of `fallocate`, from linux/falloc.h.
+_FALLOC_FL_KEEP_SIZE = 0x01
+FALLOC_FL_COLLAPSE_RANGE = 0x08
+FALLOC_FL_INSERT_RANGE = 0x20
+_UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 
 @contextmanager
@@ -43,6 +50,11 @@ def refuse_existing(target: Path, force: bool) -> None:
         raise WriteError(f"{target}: already exists; --force overwrites it")
 
 
+def interrupted_output(target: Path) -> WriteError:
+    """The error for an output that has a journal. The command is a hint, as it is not for the model being repaired."""
+    return WriteError(f"{target}: a repair of it was interrupted; run {Command('undo').hint} on it first")
+
+
 def require_space(target: Path, size: int) -> None:
     if (free := shutil.disk_usage(target.parent).free) < size:
         raise WriteError(f"{target}: no space left: it needs {size:,} bytes and {free:,} are free")
@@ -53,7 +65,7 @@ def copy_bytes(source: Stream, start: int, size: int, output: BinaryIO, progress
     done, base = 0, output.tell()
     if size > _KERNEL_CHUNK:
         # Reserved blocks make up for the data's shift against page boundaries, which `cp` does not have.
-        blocks.fallocate(output, blocks.RESERVE, base, size)
+        fallocate(output, _FALLOC_FL_KEEP_SIZE, base, size)
     in_kernel = hasattr(os, "copy_file_range")
     while done < size:
         source.seek(start + done)
@@ -72,3 +84,22 @@ def copy_bytes(source: Stream, start: int, size: int, output: BinaryIO, progress
         done += copied
         if progress:
             progress(done, size)
+
+
+def fallocate(file: BinaryIO, mode: int, start: int, size: int) -> bool:
+    """Call Linux's `fallocate`. Returns False where the system or the file system does not support the mode.
+
+    `os.posix_fallocate` takes no mode, and writes every block where a file system lacks the call.
+    """
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    library = ctypes.CDLL(None, use_errno=True)
+    call = getattr(library, "fallocate64", None) or library.fallocate
+    call.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    if call(file.fileno(), mode, start, size) == 0:
+        return True
+    if (code := ctypes.get_errno()) in _UNSUPPORTED:
+        return False
+    raise OSError(code, os.strerror(code))

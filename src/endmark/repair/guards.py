@@ -34,7 +34,7 @@ def refuse_unsafe(given: Path) -> None:
 
 
 @contextmanager
-def one_at_a_time(target: Path) -> Iterator[None]:
+def lock_folder_of(target: Path) -> Iterator[None]:
     """Waits for any other repair in the folder. A lock on the file itself would not outlast its replacement."""
     if sys.platform == "win32":
         while True:

@@ -25,7 +25,7 @@ import endmark
 from endmark.locate.records import record_path
 from endmark.repair import durable_io, guards
 from endmark.repair.gguf import splice
-from endmark.repair.gguf.in_place import InPlace, locked
+from endmark.repair.gguf.in_place import InPlaceGguf, locked
 from support.bench import found
 from support.command import assert_refused, require_program, run
 from support.headers import changed_keys, healthy_chat, never_stops, read_tensors
@@ -310,7 +310,7 @@ def test_a_signal_during_a_copy_leaves_nothing_and_says_so(model, monkeypatch, n
 def test_ctrl_c_once_the_header_is_written(model, monkeypatch):
     monkeypatch.setattr(splice, "_resize", lambda *_: False)
     monkeypatch.setattr(splice, "sync_folder", signalling(signal.SIGINT, splice.sync_folder))
-    assert "is whole and repaired" in run("fix", model, "--in-place").stderr
+    assert "is intact and repaired" in run("fix", model, "--in-place").stderr
     assert_repaired(model)
     assert "may be half written" in run("undo", model).stderr
     assert "repair-interrupted" in found(endmark.check(model), "error")
@@ -397,7 +397,7 @@ def left_by_a_full_disk(folder, action):
 def test_a_fault_at_every_write_step(model, either_way, action, left_by_the_fault, monkeypatch):
     monkeypatch.setattr(guards, "_lease", lambda _: True)  # A lease would keep this test from reading the file.
     actions = {"fix": lambda: endmark.fix(model, in_place=True), "undo": lambda: endmark.undo(model)}
-    with patch.object(InPlace, "repair", autospec=True, side_effect=InPlace.repair) as repair:
+    with patch.object(InPlaceGguf, "repair", autospec=True, side_effect=InPlaceGguf.repair) as repair:
         actions["fix"]()
 
     def write_as_planned():

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from endmark.errors import UsageError, WriteError, reason
 from endmark.formats.hf.files import Files, Folder
 from endmark.locate.location import Stream, has_beside, real
-from endmark.repair.copy import Progress, copy_bytes, require_space
+from endmark.repair.copy import Progress, copy_bytes, interrupted_output, require_space
 from endmark.repair.folder.listing import Listing, is_read_by_loaders, list_copy
 from endmark.repair.guards import is_in_hub_cache
 from endmark.text import listed
@@ -31,7 +31,7 @@ def refuse_target(files: Files, target: Path, force: bool) -> None:
     if target.is_dir() and any(target.iterdir()) and not force:
         raise WriteError(f"{target}: the folder is not empty; --force overwrites files in it")
     if target.is_dir() and has_beside(target, "journal"):
-        raise WriteError(f"{target}: a repair of it was interrupted; run `endmark undo` on it first")
+        raise interrupted_output(target)
 
 
 def write_folder(

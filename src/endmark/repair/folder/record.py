@@ -3,27 +3,25 @@
 import base64
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
-from endmark.errors import ModelError
 from endmark.locate.records import record_path
-from endmark.repair.gguf.record import digest
+from endmark.repair.in_place import encode_record, read_record, sha256
 
-VERSION = 1
 _MAGIC = b"endmark-folder"
 
 
 @dataclass(frozen=True)
-class State:
+class FileState:
     """What is under one name: a file, a link to one, or nothing."""
 
     content: bytes | None = None
     link: str | None = None
 
     @classmethod
-    def of(cls, path: Path) -> "State":
+    def of(cls, path: Path) -> "FileState":
         if path.is_symlink():
             return cls(link=str(path.readlink()))
         return cls(path.read_bytes() if path.exists() else None)
@@ -32,20 +30,20 @@ class State:
     def fingerprint(self) -> str:
         if self.link is not None:
             return f"link {self.link}"
-        return "absent" if self.content is None else digest(self.content)
+        return "absent" if self.content is None else sha256(self.content)
 
 
 @dataclass(frozen=True)
-class Record:
-    states: Mapping[str, State]
+class FolderRecord:
+    states: Mapping[str, FileState]
     """By file name. In an undo record, as before the first repair; in a journal, as they are to become."""
     known: Mapping[str, list[str]] = field(default_factory=dict)
     """The fingerprints of every other state that a file has had under our hands."""
 
-    def strangers(self, folder: Path) -> list[str]:
+    def changed_by_others(self, folder: Path) -> list[str]:
         """The files that someone else has changed since."""
         ours = {name: (state.fingerprint, *self.known.get(name, ())) for name, state in self.states.items()}
-        return [name for name in ours if State.of(folder / name).fingerprint not in ours[name]]
+        return [name for name in ours if FileState.of(folder / name).fingerprint not in ours[name]]
 
     def encoded(self) -> bytes:
         files = {
@@ -57,27 +55,23 @@ class Record:
             }
             for name, state in self.states.items()
         }
-        return b"%s %d\n%s\n" % (_MAGIC, VERSION, json.dumps({"files": files}).encode())
+        return encode_record(_MAGIC, {"files": files})
 
 
-def read_record(folder: Path, role: str) -> Record | None:
-    path = record_path(folder, role)
-    if not path.is_file():
+def read_folder_record(folder: Path, role: str) -> FolderRecord | None:
+    return read_record(record_path(folder, role), _MAGIC, _decode)
+
+
+def _decode(file: BinaryIO) -> FolderRecord | None:
+    files = json.load(file)["files"]
+    states = {
+        name: FileState(None if entry["content"] is None else base64.b64decode(entry["content"]), entry["link"])
+        for name, entry in files.items()
+    }
+    is_intact = all(states[name].fingerprint == entry["fingerprint"] for name, entry in files.items())
+    if not is_intact or not all(map(_is_repairable, files)):
         return None
-    heading, _, body = path.read_bytes().partition(b"\n")
-    magic, _, version = heading.strip().partition(b" ")
-    if magic == _MAGIC and version.isdigit() and version != b"%d" % VERSION:
-        raise ModelError(f"{path}: the record is of a later format than this release reads; upgrade endmark")
-    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        files = json.loads(body)["files"]
-        states = {
-            name: State(None if entry["content"] is None else base64.b64decode(entry["content"]), entry["link"])
-            for name, entry in files.items()
-        }
-        is_whole = all(states[name].fingerprint == entry["fingerprint"] for name, entry in files.items())
-        if magic == _MAGIC and is_whole and all(map(_is_repairable, files)):
-            return Record(states, {name: list(entry["known"]) for name, entry in files.items()})
-    raise ModelError(f"{path}: the record is damaged; delete it to go on without it")
+    return FolderRecord(states, {name: list(entry["known"]) for name, entry in files.items()})
 
 
 def _is_repairable(name: str) -> bool:

@@ -11,7 +11,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
-from endmark.errors import EndmarkError, FileChanged, ModelError, WriteError, reason
+from endmark.errors import EndmarkError, FileChanged, ModelError
 from endmark.formats.gguf.header import Header
 from endmark.formats.gguf.metadata import Edit
 from endmark.formats.gguf.reader import read_header
@@ -20,33 +20,27 @@ from endmark.locate.location import real
 from endmark.locate.records import record_path
 from endmark.repair import durable_io
 from endmark.repair.copy import Progress, require_space
-from endmark.repair.gguf.record import Record, digest, read_at, read_record
+from endmark.repair.gguf.record import GgufUndoRecord, read_at, read_gguf_record
 from endmark.repair.gguf.splice import Method, block_size, replace_header
-from endmark.repair.guards import one_at_a_time, opened_alone, refuse_unsafe
+from endmark.repair.guards import opened_alone, refuse_unsafe
+from endmark.repair.in_place import HOW_TO_RECOVER, HOW_TO_UNDO, exclusive_repair, set_aside_stale_record, sha256
 
 _SECTOR = 512
 
 
 @contextmanager
-def locked(given: Path) -> Iterator["InPlace"]:
-    file = InPlace(given)
-    try:
-        with one_at_a_time(real(given)):
-            yield file
-    except OSError as error:
-        raise WriteError(f"{given}: cannot write: {reason(error)}") from error
-    except (KeyboardInterrupt, SystemExit) as interruption:
-        with suppress(OSError):
-            interruption.add_note(f"{given} {file.state()}")
-        raise
+def locked(given: Path) -> Iterator["InPlaceGguf"]:
+    file = InPlaceGguf(given)
+    with exclusive_repair(given, file.describe_state):
+        yield file
 
 
-class InPlace:
+class InPlaceGguf:
     def __init__(self, given: Path) -> None:
         self._given = given
         self._model = real(given)
         self.notes: list[str] = []
-        self._found: tuple[bytes, Record] | None = None
+        self._before: tuple[bytes, GgufUndoRecord] | None = None
         """The header before our first write."""
         self.is_unused = False
         """Whether it was certain, when the file was last opened, that no other process uses it."""
@@ -55,18 +49,15 @@ class InPlace:
     def _journal(self) -> Path:
         return record_path(self._model, "journal")
 
-    def state(self) -> str:
+    def describe_state(self) -> str:
         """What has become of the file, by what is on the disk."""
         if self._journal.exists():
-            return (
-                "may be half written; `endmark fix --in-place` finishes the work, "
-                "and `endmark undo` gives back the original"
-            )
-        if self._found is None or self._current_header(self._found[1]) == self._found[0]:
+            return f"may be half written; {HOW_TO_RECOVER}"
+        if self._before is None or self._current_header(self._before[1]) == self._before[0]:
             return "is unchanged"
-        if self._current_header(self._found[1]) == self._found[1].old_header:
-            return "is whole, and as it was before its first repair"
-        return "is whole and repaired; `endmark undo` gives back the original"
+        if self._current_header(self._before[1]) == self._before[1].old_header:
+            return "is intact, and as it was before its first repair"
+        return f"is intact and repaired; {HOW_TO_UNDO}"
 
     def finish_interrupted(self, progress: Progress | None) -> Method | None:
         """Carry an interrupted repair or undo through to its end, if there was one."""
@@ -74,52 +65,55 @@ class InPlace:
             return None
         with self._opened() as file:
             record = self._record_for(file)
-            self._found = self._header_of(file, record), record
+            self._before = self._header_of(file, record), record
             # An undo leaves the journal empty, which takes no space on a full disk.
             header = self._journal.read_bytes() or record.old_header
-            return self._splice(file, header if record.knows(header) else record.old_header, record, progress)
+            return self._write_header(
+                file, header if record.knows_header(header) else record.old_header, record, progress
+            )
 
     def repair(self, header: Header, edits: Sequence[Edit], progress: Progress | None) -> Method:
         new = encode_to_fit(header, edits, block_size(self._model))
         with self._opened() as file:
-            fresh = Record.of(file, header.data_start, header.file_size)
+            fresh = GgufUndoRecord.of(file, header.data_start, header.file_size)
             current = fresh.old_header
             if self._model.stat().st_size != header.file_size or not current.startswith(b"".join(header.pieces)):
                 raise FileChanged(f"{self._given}: the file changed while it was being read")
-            earlier = read_record(self._model)
-            continues = earlier and earlier.knows(current) and earlier.holds_the_data(file, header.file_size)
+            earlier = read_gguf_record(self._model)
+            continues = (
+                earlier and earlier.knows_header(current) and earlier.matches_tensor_data(file, header.file_size)
+            )
             if earlier and not continues:
-                kept = durable_io.set_aside(self._model, "undo")
-                self.notes.append(f"The file had changed since its last repair, whose record is now {kept}.")
+                self.notes.append(set_aside_stale_record(self._model))
             durable_io.move_out_of_uploads(self._model, "undo")
-            headers = tuple((len(data), digest(data)) for data in (current, new))
+            headers = tuple((len(data), sha256(data)) for data in (current, new))
             record = replace(earlier if earlier and continues else fresh, headers=headers)
             require_space(self._model, len(record.old_header) + 2 * len(new) - len(current))
-            self._found = self._found or (current, record)
+            self._before = self._before or (current, record)
             try:
                 durable_io.write_durably(self._model, "undo", record.encoded())
                 durable_io.write_durably(self._model, "journal", new)
-                return self._splice(file, new, record, progress)
+                return self._write_header(file, new, record, progress)
             except (OSError, EndmarkError):
-                self._settle(file, current, record)
+                self._recover(file, current, record)
                 raise
             except (KeyboardInterrupt, SystemExit):
                 file.close()
                 # Going back from a complete repair could take another copy of the whole file.
-                self._settle(file, new if self._current_header(record) == new else current, record)
+                self._recover(file, new if self._current_header(record) == new else current, record)
                 raise
 
     def undo(self, progress: Progress | None) -> Method:
         with self._opened() as file:
-            record, was_whole = self._record_for(file), not self._journal.exists()
+            record, was_intact = self._record_for(file), not self._journal.exists()
             before = self._header_of(file, record)
-            self._found = before, record
+            self._before = before, record
             try:
                 durable_io.mark(self._model, "journal")
-                method = self._splice(file, record.old_header, record, progress)
+                method = self._write_header(file, record.old_header, record, progress)
             except BaseException:
                 file.close()
-                if was_whole and self._current_header(record) == before:
+                if was_intact and self._current_header(record) == before:
                     durable_io.remove(self._model, "journal")
                 raise
             durable_io.remove(self._model, "undo")
@@ -136,19 +130,19 @@ class InPlace:
                 with suppress(OSError):
                     durable_io.tidy(self._model)
 
-    def _record_for(self, file: BinaryIO) -> Record:
-        record, size = read_record(self._model), self._model.stat().st_size
+    def _record_for(self, file: BinaryIO) -> GgufUndoRecord:
+        record, size = read_gguf_record(self._model), self._model.stat().st_size
         interrupted = self._journal.exists()
         advice = f"; if the file has been replaced, delete {self._journal}" if interrupted else ""
         if record is None:
             raise ModelError(f"{self._given}: nothing to undo: {record_path(self._model, 'undo')} is absent{advice}")
-        if record.holds_the_data(file, size):
+        if record.matches_tensor_data(file, size):
             header = read_at(file, 0, size - record.data_size)
-            if record.knows(header) or (interrupted and self._is_torn(header, record)):
+            if record.knows_header(header) or (interrupted and self._is_torn(header, record)):
                 return record
         raise ModelError(f"{self._given} has changed since its repair, so its undo record does not fit{advice}")
 
-    def _is_torn(self, header: bytes, record: Record) -> bool:
+    def _is_torn(self, header: bytes, record: GgufUndoRecord) -> bool:
         """Whether an interrupted write can have left this. A sound header of a file that replaced ours cannot."""
         try:
             size = len(header) + record.data_size
@@ -160,19 +154,19 @@ class InPlace:
         sectors = (slice(start, start + _SECTOR) for start in range(0, len(header), _SECTOR))
         return all(any(header[sector] == known[sector] for known in ours) for sector in sectors)
 
-    def _header_of(self, file: BinaryIO, record: Record) -> bytes:
+    def _header_of(self, file: BinaryIO, record: GgufUndoRecord) -> bytes:
         return read_at(file, 0, self._model.stat().st_size - record.data_size)
 
-    def _current_header(self, record: Record) -> bytes:
+    def _current_header(self, record: GgufUndoRecord) -> bytes:
         with self._model.open("rb") as file:
             return self._header_of(file, record)
 
-    def _splice(self, file: BinaryIO, header: bytes, record: Record, progress: Progress | None) -> Method:
+    def _write_header(self, file: BinaryIO, header: bytes, record: GgufUndoRecord, progress: Progress | None) -> Method:
         method = replace_header(self._model, file, header, record.data_size, progress, is_unused=self.is_unused)
         durable_io.remove(self._model, "journal")
         return method
 
-    def _settle(self, file: BinaryIO, header: bytes, record: Record) -> None:
+    def _recover(self, file: BinaryIO, header: bytes, record: GgufUndoRecord) -> None:
         """Leave the file whole with `header`, after a fault. If this fails too, the journal stays, and says so."""
         with suppress(OSError, EndmarkError, ValueError):
             file.close()

@@ -11,7 +11,7 @@ from endmark.formats.gguf.metadata import Edit
 from endmark.formats.gguf.writer import encode_header
 from endmark.locate.loader import LocatedModel
 from endmark.locate.location import LocalPart, Location, Part, Stream, has_beside, numbered, part_names, real
-from endmark.repair.copy import Progress, copy_bytes, refuse_existing, staged
+from endmark.repair.copy import Progress, copy_bytes, interrupted_output, refuse_existing, staged
 from endmark.repair.gguf.tensors import fetch_tensors, write_with_tensors
 from endmark.repair.modelfile import modelfile
 
@@ -30,7 +30,7 @@ def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
         if real(path) in own:
             raise UsageError(f"{path} is the model itself; -o needs another name, or use --in-place")
         if has_beside(path, "journal"):
-            raise WriteError(f"{path}: a repair of it was interrupted; run `endmark undo` on it first")
+            raise interrupted_output(path)
         refuse_existing(path, force)
     return paths
 

@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from endmark.errors import InPlaceRefused
-from endmark.repair.copy import Progress, copy_bytes, require_space
+from endmark.repair.copy import (
+    FALLOC_FL_COLLAPSE_RANGE,
+    FALLOC_FL_INSERT_RANGE,
+    Progress,
+    copy_bytes,
+    fallocate,
+    require_space,
+)
 from endmark.repair.durable_io import create_like, scratch_path, sync, sync_folder
-from endmark.repair.gguf import blocks
 
 Method = Literal["overwritten", "resized", "copied"]
 
@@ -40,7 +46,7 @@ def replace_header(
 
 def _resize(file: BinaryIO, growth: int) -> bool:
     """Add or drop whole blocks at the start of the file, as ext4 and XFS can."""
-    return blocks.fallocate(file, blocks.INSERT if growth > 0 else blocks.COLLAPSE, 0, abs(growth))
+    return fallocate(file, FALLOC_FL_INSERT_RANGE if growth > 0 else FALLOC_FL_COLLAPSE_RANGE, 0, abs(growth))
 
 
 def _copy_and_rename(
