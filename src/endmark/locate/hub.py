@@ -1,19 +1,21 @@
 """A repository on the Hugging Face hub, read through the hub client's cache and settings."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from endmark.errors import EndmarkError
-from endmark.locate import pace
-from endmark.locate.hub_client import paced_downloads
-from endmark.locate.ranges import MAX_ATTEMPTS, wait_to_retry
+from endmark.formats.hf.files import MAX_FILE_BYTES
+from endmark.locate import deadlines
+from endmark.locate.deadlines import MAX_ATTEMPTS, DeadlineExceeded, download_seconds, wait_to_retry, within
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
+
+_LARGEST_WEIGHTS = 1 << 40
 
 
 class Repository:
@@ -35,28 +37,36 @@ class Repository:
     def path(self, file: str) -> Path | None:
         from huggingface_hub import hf_hub_download
 
-        commit, files = self._listing
-        if file not in files:
+        commit, sizes = self._listing
+        if file not in sizes:
             return None
         if self._snapshot and (cached := self.cached(file)):
             return cached
         # The first file goes by the revision's name, which the cache must learn for use offline.
         revision = commit if self._snapshot else self.revision
-        with self._explained(), paced_downloads():
-            path = Path(
-                hf_hub_download(
-                    self.repo, file, revision=revision, cache_dir=self._cache, etag_timeout=pace.TIMEOUT_SECONDS
-                )
-            )
+        download = partial(
+            hf_hub_download,
+            self.repo,
+            file,
+            revision=revision,
+            cache_dir=self._cache,
+            etag_timeout=deadlines.TIMEOUT_SECONDS,
+        )
+        with self._explained():
+            try:
+                path = Path(within(download_seconds(sizes[file]), download))
+            except (DeadlineExceeded, KeyboardInterrupt, SystemExit):
+                self._remove_abandoned_download()
+                raise
         self._snapshot = path.parents[file.count("/")]
         return path
 
     def has(self, file: str) -> bool:
         return file in self.files
 
-    @property
+    @cached_property
     def files(self) -> frozenset[str]:
-        return self._listing[1]
+        return frozenset(self._listing[1])
 
     def cached(self, file: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
@@ -73,7 +83,8 @@ class Repository:
         return sorted(file for file in self.files if file.rpartition("/")[0] == folder)
 
     @cached_property
-    def _listing(self) -> tuple[str | None, frozenset[str]]:
+    def _listing(self) -> tuple[str | None, dict[str, int]]:
+        """The commit, and the size of each file in it."""
         try:
             with self._explained():
                 info = self._info()
@@ -82,25 +93,43 @@ class Repository:
             if self._snapshot is None:
                 raise
             held = (path for path in self._snapshot.rglob("*") if path.is_file())
-            return self._snapshot.name, frozenset(path.relative_to(self._snapshot).as_posix() for path in held)
-        return info.sha, frozenset(sibling.rfilename for sibling in info.siblings or ())
+            return self._snapshot.name, {path.relative_to(self._snapshot).as_posix(): 0 for path in held}
+        return info.sha, {file.rfilename: _stated_size(file.rfilename, file.size) for file in info.siblings or ()}
 
     def _info(self, attempt: int = 0) -> "ModelInfo":
         from huggingface_hub import model_info
 
         try:
-            ask = partial(model_info, self.repo, revision=self.revision, timeout=pace.TIMEOUT_SECONDS)
-            return pace.in_time(ask, timeouts=3)  # A long listing needs them on a slow link.
+            ask = partial(
+                model_info, self.repo, revision=self.revision, timeout=deadlines.TIMEOUT_SECONDS, files_metadata=True
+            )
+            return within(download_seconds(), ask)
         except OSError as error:
             if _status(error) is None or not _is_unreachable(error) or attempt == MAX_ATTEMPTS - 1:
                 raise
         wait_to_retry(attempt)
         return self._info(attempt + 1)
 
-    def _cached_snapshot(self) -> Path | None:
+    @property
+    def _cache_folder(self) -> Path:
         from huggingface_hub import constants
 
-        root = Path(self._cache or constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
+        return Path(self._cache or constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
+
+    def _remove_abandoned_download(self) -> None:
+        """Remove the temporary file that this process has open, which the download's thread may never get to do.
+
+        huggingface_hub never resumes a file named `ETAG.RANDOM.incomplete`, and it can hold gigabytes.
+        """
+        import psutil
+
+        with suppress(psutil.Error, OSError):
+            for path in (Path(file.path) for file in psutil.Process().open_files()):
+                if path.match("*.*.incomplete") and path.is_relative_to(self._cache_folder.resolve()):
+                    path.unlink()
+
+    def _cached_snapshot(self) -> Path | None:
+        root = self._cache_folder
         revision = self.revision or "main"
         reference = root / "refs" / revision
         snapshot = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
@@ -119,6 +148,8 @@ class Repository:
 
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             return self._explain(error.__cause__)
+        if isinstance(error, DeadlineExceeded):
+            return str(error)
         if isinstance(error, errors.GatedRepoError):
             return "the repository is gated; accept its terms on the hub, and log in with `hf auth login`"
         if isinstance(error, errors.RevisionNotFoundError):
@@ -131,6 +162,13 @@ class Repository:
             return f"cannot write to the hub's cache: {error.strerror}"
         cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
         return f"no such path, and the hub is unreachable: {cause}"
+
+
+def _stated_size(file: str, size: object) -> int:
+    """A mirror may not list sizes. Then assume a generous one, so that the deadline stops no real download."""
+    if isinstance(size, int) and 0 <= size <= _LARGEST_WEIGHTS:
+        return size
+    return MAX_FILE_BYTES if file.endswith((".json", ".jinja", ".txt")) else _LARGEST_WEIGHTS
 
 
 def _status(error: BaseException | None) -> int | None:

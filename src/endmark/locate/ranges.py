@@ -1,42 +1,37 @@
 """Reads a file over HTTP in growing ranges, so that a header costs little more than its own size."""
 
 import re
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from endmark.errors import FileChanged, ModelError, reason
-from endmark.locate import pace
-from endmark.locate.hub_client import http_library
+from endmark.locate import deadlines
+from endmark.locate.deadlines import MAX_ATTEMPTS, DeadlineExceeded, reply_seconds, wait_to_retry, within
 from endmark.locate.hub_names import is_on_endpoint
 from endmark.locate.location import Stream
 
 if TYPE_CHECKING:
     import httpx
 
-MAX_ATTEMPTS = 4
 _FIRST_RANGE = 1 << 18
-_FIRST_WAIT_SECONDS = 0.5
-_LONGEST_WAIT_SECONDS = 10
-_REFUSALS = {
+# Each block of this size has its own deadline, so a download of any size succeeds at about 1 KiB a second.
+_BLOCK_SIZE = 32 << 10
+_STATUS_MESSAGES = {
     401: "access needs a login (HTTP 401); for a gated or private repository, run `hf auth login`",
     403: "access is denied (HTTP 403); a gated repository needs its terms accepted",
     404: "no such file (HTTP 404)",
 }
 
 
-class _Passing(Exception):
+class _TransientFailure(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, cause: str, wait: float = 0) -> None:
         super().__init__(cause)
         self.wait = wait
-
-
-def wait_to_retry(attempt: int, asked: float = 0) -> None:
-    time.sleep(min(_LONGEST_WAIT_SECONDS, max(_FIRST_WAIT_SECONDS * 2**attempt, asked)))
 
 
 class UrlPart(NamedTuple):
@@ -61,6 +56,21 @@ class UrlPart(NamedTuple):
         return self
 
 
+def _http_library() -> Any:
+    """httpx or its successor, whichever huggingface_hub uses. The two trust different certificate stores."""
+    from huggingface_hub import utils
+
+    return getattr(utils, "httpx", None) or import_module("httpx")
+
+
+def _next_block(chunks: Iterator[bytes]) -> bytes:
+    """At least `_BLOCK_SIZE` bytes of a reply's body, or all that is left of it."""
+    block = b""
+    while len(block) < _BLOCK_SIZE and (chunk := next(chunks, b"")):
+        block += chunk
+    return block
+
+
 def _client_for(url: str, stack: ExitStack) -> tuple[Any, dict[str, str]]:
     """The hub's own client and token are for the hub alone. A redirect that leaves the origin drops the token."""
     from huggingface_hub import get_session
@@ -68,14 +78,13 @@ def _client_for(url: str, stack: ExitStack) -> tuple[Any, dict[str, str]]:
 
     if is_on_endpoint(url):
         return get_session(), build_hf_headers(library_name="endmark")
-    return stack.enter_context(http_library().Client()), {}
+    return stack.enter_context(_http_library().Client()), {}
 
 
 class _RangeReader:
     def __init__(self, client: "httpx.Client", headers: dict[str, str], part: UrlPart) -> None:
         self._client = client
         self._headers = headers | {"Accept-Encoding": "identity"}
-        self._pace = pace.Pace()
         self._part = part
         self._response: httpx.Response | None = None
         self._chunks: Iterator[bytes] = iter(())
@@ -104,13 +113,13 @@ class _RangeReader:
         self._chunks = iter(())
 
     def fetch_more(self) -> None:
-        library = http_library()
+        library = _http_library()
         for attempt in range(MAX_ATTEMPTS):
             try:
                 if self._pull() or self._request() or self._pull():
                     return
-                raise _Passing("the reply ended early")
-            except (library.TransportError, _Passing) as error:
+                raise _TransientFailure("the reply ended early")
+            except (library.TransportError, _TransientFailure) as error:
                 self.close()
                 if "CERTIFICATE_VERIFY_FAILED" in str(error):
                     raise ModelError(f"{self._part.name}: {error}; SSL_CERT_FILE names whom to trust") from error
@@ -118,12 +127,12 @@ class _RangeReader:
                     cause = str(error) or type(error).__name__
                     raise ModelError(f"{self._part.name}: gave up after {MAX_ATTEMPTS} attempts: {cause}") from error
                 wait_to_retry(attempt, getattr(error, "wait", 0))
-            except (library.HTTPError, library.InvalidURL, UnicodeError, ConnectionError, pace.TooSlow) as error:
+            except (library.HTTPError, library.InvalidURL, UnicodeError, ConnectionError, DeadlineExceeded) as error:
                 raise ModelError(f"{self._part.name}: {error}") from error
 
     def _pull(self) -> bool:
         """Move the open response's next new bytes into the buffer. A server that ignores ranges repeats old ones."""
-        while chunk := self._next_chunk():
+        while chunk := within(reply_seconds(), partial(_next_block, self._chunks)):
             self._streamed += len(chunk)
             if self._streamed > self._fetched:
                 self._buffer += chunk[self._fetched - self._streamed :]
@@ -131,33 +140,23 @@ class _RangeReader:
                 return True
         return False
 
-    def _next_chunk(self) -> bytes:
-        with self._pace.waiting():
-            # The framing of chunks can drip too, and no byte of it comes through to here.
-            is_framed = self._response is not None and "Transfer-Encoding" in self._response.headers
-            take = partial(next, self._chunks, b"")
-            chunk: bytes = pace.in_time(take) if is_framed else take()
-        self._pace.earn(len(chunk))
-        return chunk
-
     def _request(self) -> bool:
         """Open the next range, as long as all before it. True if the file has nothing to give."""
         self.close()
         wanted = f"bytes={self._fetched}-{self._fetched + max(_FIRST_RANGE, self._fetched) - 1}"
         request = self._client.build_request(
-            "GET", self._part.url, headers=self._headers | {"Range": wanted}, timeout=pace.TIMEOUT_SECONDS
+            "GET", self._part.url, headers=self._headers | {"Range": wanted}, timeout=deadlines.TIMEOUT_SECONDS
         )
-        with self._pace.waiting():
-            response = pace.in_time(partial(self._client.send, request, stream=True, follow_redirects=True))
+        response = within(reply_seconds(), partial(self._client.send, request, stream=True, follow_redirects=True))
         self._response = response
         status, headers = response.status_code, response.headers
         if status == 429 or status >= 500:
             wait = 0.0
             with suppress(ValueError):
                 wait = float(headers.get("Retry-After", 0))
-            raise _Passing(f"HTTP {status}", wait)
+            raise _TransientFailure(f"HTTP {status}", wait)
         if status not in (200, 206, 416):
-            raise ModelError(f"{self._part.name}: {_REFUSALS.get(status, f'the server answered HTTP {status}')}")
+            raise ModelError(f"{self._part.name}: {_STATUS_MESSAGES.get(status, f'the server answered HTTP {status}')}")
         self._streamed, size = (0, 0) if status == 416 else self._extent(response)
         version = (size, headers.get("ETag") or headers.get("Last-Modified"))
         if self._version not in (None, version):

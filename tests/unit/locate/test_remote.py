@@ -3,15 +3,13 @@
 import ssl
 import sys
 import time
-from contextlib import suppress
-from types import SimpleNamespace
 
 import gguf
 import huggingface_hub
 import pytest
 
 import endmark
-from endmark.locate import pace, ranges
+from endmark.locate import deadlines
 from endmark.locate.hub_names import HubName, parse_address
 from endmark.locate.tags import pick
 from support.command import assert_refused, require_program, run, run_json
@@ -225,7 +223,7 @@ def test_the_token_goes_to_the_hub_alone(hub, large):
 
 @pytest.fixture
 def server(large, monkeypatch, tmp_path):
-    monkeypatch.setattr(ranges, "_FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(deadlines, "_FIRST_WAIT_SECONDS", 0)
     for name, value in ({"NO_PROXY": "127.0.0.1"} | no_authorities(tmp_path)).items():
         monkeypatch.setenv(name, value)
     with LoopbackServer() as server:
@@ -291,36 +289,50 @@ def trickling(head, body, size, pause):
     ids=["the file", "the reply's own header", "the framing"],
 )
 def test_a_server_that_drips(server, monkeypatch, head):
-    monkeypatch.setattr(pace, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(deadlines, "TIMEOUT_SECONDS", 0.3)
     body = server.data if head.endswith(b"\n") else b"x" * 9999
     server.answer = trickling(head, body, 1, 0.01)
-    with pytest.raises(endmark.EndmarkError, match=r"bytes a second|not complete after"):
+    with pytest.raises(endmark.EndmarkError, match="the server is too slow"):
         endmark.check(server.model)
 
 
-def test_a_hub_that_drips_a_download(hub, large, tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "TIMEOUT_SECONDS", 0.5)
-    data, answer = large.read_bytes(), hub.answer
-    drip = trickling(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(data), data, 1, 0.01)
-    hub.answer = lambda request: (drip if request.command == "GET" and ".gguf" in request.path else answer)(request)
-    result = run(
-        "fix", "org/repo:Q4_K_M", "-o", tmp_path / "out.gguf", env=hub.env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    )
-    assert_refused(result, "bytes a second")
+def send_downloads_slowly(hub, data, size, pause):
+    answer = hub.answer
+    slowly = trickling(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(data), data, size, pause)
+    hub.answer = lambda request: (slowly if request.command == "GET" and ".gguf" in request.path else answer)(request)
 
 
-def test_a_slow_link_may_take_any_time(monkeypatch):
-    clock, link = iter(range(0, 10**6, 10)), pace.Pace()
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    for turn in range(1000):
-        with suppress(TimeoutError), link.waiting():
-            if turn % 100 == 99:
-                raise TimeoutError
-        link.earn(12_000)
-    with pytest.raises(pace.TooSlow):
-        for _ in range(10):
-            with link.waiting():
-                link.earn(1000)
+def fix_from_the_hub(hub, output):
+    return run("fix", "org/repo:Q4_K_M", "-o", output, env=hub.env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+
+
+def test_a_hub_download_that_misses_its_deadline_is_given_up_and_removed(hub, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(deadlines, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(deadlines, "_SLOWEST_DOWNLOAD", 1 << 30)
+    send_downloads_slowly(hub, large.read_bytes(), 1, 0.01)
+    assert_refused(fix_from_the_hub(hub, tmp_path / "out.gguf"), "the server is too slow")
+    assert sys.platform == "win32" or not list(tmp_path.rglob("*.*.incomplete"))
+
+
+def test_the_deadline_of_a_hub_download_grows_with_the_file(hub, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(deadlines, "TIMEOUT_SECONDS", 0.5)
+    send_downloads_slowly(hub, large.read_bytes(), 1 << 16, 0.025)  # About 2 seconds in all.
+    assert fix_from_the_hub(hub, tmp_path / "out.gguf").returncode == 0
+
+
+def test_a_steady_download_from_a_url_may_take_longer_than_any_one_deadline(server, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(deadlines, "TIMEOUT_SECONDS", 0.5)
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(server.data)
+    server.answer = trickling(head, server.data, 1 << 16, 0.015)  # Over a second in all.
+    endmark.fix(server.model, output=tmp_path / "out.gguf")
+    assert read_tensors(tmp_path / "out.gguf") == read_tensors(large)
+
+
+def test_a_server_that_never_answers_is_given_up(server, monkeypatch):
+    monkeypatch.setattr(deadlines, "TIMEOUT_SECONDS", 0.1)
+    server.answer = trickling(b"", b"H", 1, 2)
+    with pytest.raises(endmark.EndmarkError, match=r"gave up after 4 attempts|too slow"):
+        endmark.check(server.model)
 
 
 def test_a_redirect_loop(server):
