@@ -3,11 +3,9 @@
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from io import BytesIO
-from itertools import chain, repeat
-from typing import NamedTuple
+from itertools import chain
 
 from endmark.formats.gguf.values import ByteOrder
 
@@ -57,63 +55,30 @@ def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, spl
 
     Every string still to come has a length field, so that many bytes can always be taken.
     """
-    length_field = struct.Struct(order + "Q")
+    length_at = struct.Struct(order + "Q").unpack_from
     pieces: list[bytes] = []
     items: list[bytes] = []
-    rest = b""
+    rest = b""  # The start of a length field that the last piece ended in.
     remaining = count
     while remaining:
         pieces.append(take(min(remaining * _LENGTH_SIZE - len(rest), _PIECE_SIZE)))
         window = rest + pieces[-1]
-        begun, missing, rest = _split(window, length_field, items) if split else _skip(window, length_field)
-        remaining -= begun
-        if missing:
-            pieces.append(take(missing))
+        end, last_length_field = 0, len(window) - _LENGTH_SIZE
+        while end <= last_length_field:
+            start = end + _LENGTH_SIZE
+            end = start + length_at(window, end)[0]
+            remaining -= 1
+            if split:
+                items.append(window[start:end])
+        rest = window[end:]
+        if end > len(window):  # The last string goes on beyond this piece.
+            pieces.append(take(end - len(window)))
             if split:
                 items[-1] += pieces[-1]
     strings = Strings(pieces, count, order)
     if split:
         strings.items = items
     return strings
-
-
-class _Walk(NamedTuple):
-    begun: int
-    """How many strings have their length in the window."""
-    missing: int
-    """The bytes by which the last of them runs past it."""
-    rest: bytes
-    """The start of a length that the window cuts in two."""
-
-
-def _split(window: bytes, length_field: struct.Struct, items: list[bytes]) -> _Walk:
-    """Add the window's strings to `items`. This is the hot spot, so a run of short strings takes no step in Python."""
-    read, before = BytesIO(window).read, len(items)
-    lengths = map(_short_lengths(length_field.format).__getitem__, map(read, repeat(_LENGTH_SIZE)))
-    while True:
-        try:
-            items.extend(map(read, lengths))
-        except KeyError as other:
-            (field,) = other.args
-        if len(field) < _LENGTH_SIZE:
-            break
-        items.append(read(min(length_field.unpack(field)[0], len(window))))
-    (length,) = length_field.unpack_from(window, len(window) - len(field) - len(items[-1]) - _LENGTH_SIZE)
-    return _Walk(len(items) - before, length - len(items[-1]), field)
-
-
-@cache
-def _short_lengths(layout: str) -> dict[bytes, int]:
-    return {struct.pack(layout, length): length for length in range(256)}
-
-
-def _skip(window: bytes, length_field: struct.Struct) -> _Walk:
-    length_at = length_field.unpack_from
-    begun = end = 0
-    with suppress(struct.error, OverflowError):
-        for begun in range(len(window)):  # noqa: B007
-            end += _LENGTH_SIZE + length_at(window, end)[0]
-    return _Walk(begun, max(end - len(window), 0), window[end:])
 
 
 def reread_strings(take: Callable[[int], bytes], known: Strings, split: bool) -> Strings:

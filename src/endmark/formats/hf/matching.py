@@ -1,8 +1,6 @@
 """Ties a source's tokens to a GGUF's, by text."""
 
 import re
-from itertools import compress, count, filterfalse
-from operator import ne
 from typing import TYPE_CHECKING, NamedTuple
 
 from endmark.contract.vocabulary import TokenType, Vocabulary
@@ -66,12 +64,14 @@ def vocabulary_mismatch(source: "Source", vocabulary: Vocabulary, rows: int = 0)
     if not tokens.complete:
         return _partial_mismatch(source, vocabulary)
     spelled = source.tokenizer.vocabulary.tokens if source.tokenizer.vocabulary else ()
-    suspects = (*compress(count(), map(ne, spelled, vocabulary.tokens)), *range(len(vocabulary), len(spelled)))
+    suspects = [token for token, (a, b) in enumerate(zip(spelled, vocabulary.tokens, strict=False)) if a != b]
+    suspects += range(len(vocabulary), len(spelled))
     ordinary = (token for token in suspects if token in tokens.texts and token not in tokens.added)
     differing = [t for t in ordinary if t not in lost and not _holds(vocabulary, t, tokens.texts[t])]
     unknown = sum(
         vocabulary.type(token) == TokenType.NORMAL and vocabulary.is_plain_text(token)
-        for token in filterfalse(tokens.texts.__contains__, range(len(vocabulary)))
+        for token in range(len(vocabulary))
+        if token not in tokens.texts
     )
     if len(differing) + unknown <= TOLERATED_SHARE * (len(tokens.texts) - len(tokens.added)):
         return None

@@ -7,8 +7,8 @@ from base64 import b64decode
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress, count, permutations
-from operator import itemgetter, methodcaller
+from itertools import permutations
+from operator import itemgetter
 
 from endmark.contract.pre_tokenization import TEXTS, PreTokenizer, readable
 from endmark.contract.tokenizer import BYTE_LEVEL, PLAIN_TEXT, SENTENCEPIECE, UNIGRAM, WORDPIECE, Tokenizer
@@ -30,7 +30,6 @@ _SPECIAL_NAMES = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
 _SPECIAL_SHAPES = (("<|", "|>"), ("<｜", "｜>"), ("<unused", ">"))
 _SPACE_SPELLINGS = {"▁": "a SentencePiece", "Ġ": "a byte-level"}
 _FAR_MORE = 3
-_to_bytes = methodcaller("encode", "utf-8", "replace")
 
 
 def read_tokenizer(
@@ -92,7 +91,7 @@ def _without_document(
         return bert, None
     if "Ġ" in tokens.ids and (lines := read_text(files, folder + "merges.txt")):
         merges = [line for line in lines.split("\n") if line and not line.startswith("#version")]
-        known = replace(known, kind=BYTE_LEVEL, merges=Strings.of(list(map(_to_bytes, merges))))
+        known = replace(known, kind=BYTE_LEVEL, merges=Strings.of([merge.encode(errors="replace") for merge in merges]))
     elif (original := read_sentencepiece(files, folder)) and original.is_bpe:
         space_prefix = _agreed(original.space_prefix, config["add_prefix_space"])
         return replace(known, kind=SENTENCEPIECE, scores=original.scores, space_prefix=space_prefix), None
@@ -207,12 +206,11 @@ def _vocabulary(tokens: SourceTokens) -> Vocabulary:
     texts = [""] * size
     types = array("i", [TokenType.UNUSED]) * size
     is_wordpiece = tokens.model_type == "WordPiece"
+    normal = TokenType.NORMAL
     for token, text in tokens.texts.items():
         texts[token] = (text[2:] if text.startswith("##") else "▁" + text) if is_wordpiece else text
-        types[token] = 1  # NORMAL, which as a member of the enum would cost more than all the rest.
-    for token in compress(count(), map(methodcaller("startswith", "<0x"), texts)):
-        if len(texts[token]) == len("<0x00>") and texts[token].endswith(">"):
-            types[token] = TokenType.BYTE
+        is_byte = text.startswith("<0x") and text.endswith(">") and len(texts[token]) == len("<0x00>")
+        types[token] = TokenType.BYTE if is_byte else normal
     named = {named.text for named in tokens.named.values()}
     for token, special in tokens.added.items():
         text = tokens.texts[token]
@@ -220,7 +218,7 @@ def _vocabulary(tokens: SourceTokens) -> Vocabulary:
             texts[token], types[token] = text, TokenType.CONTROL
         else:
             texts[token], types[token] = texts[token].replace("▁", "▁" if is_wordpiece else " "), TokenType.USER_DEFINED
-    return Vocabulary(list(map(_to_bytes, texts)), types)
+    return Vocabulary([text.encode(errors="replace") for text in texts], types)
 
 
 def _looks_special(text: str) -> bool:

@@ -4,7 +4,7 @@ It runs in the worker, and like it imports nothing from endmark.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -75,14 +75,12 @@ class NotingEnvironment(SandboxedEnvironment):
         self._is_compiling = False
         self.filters = _Recording(self.filters | filters, "filter", self._note)
         self.tests = _Recording(self.tests, "test", self._note)
-        tokeniter = self.lexer.tokeniter
-        # The template is read once, for Jinja's parser and for us.
-        vars(self.lexer)["tokeniter"] = lambda *arguments: self._noting(tokeniter(*arguments))
 
     def compiled(self, text: str) -> Any:
         self._is_compiling = True
         template = self.from_string(text)
         self._is_compiling = False
+        self._note_syntax(text)
         return template
 
     def _note(self, kind: str, name: str) -> None:
@@ -90,10 +88,9 @@ class NotingEnvironment(SandboxedEnvironment):
             raise Impossible  # Jinja would work out a constant now, though its branch may never be taken.
         self.reached.add((kind, name))
 
-    def _noting(self, tokens: Iterator[tuple[int, str, str]]) -> Iterator[tuple[int, str, str]]:
+    def _note_syntax(self, template: str) -> None:
         previous = ""
-        for token in tokens:
-            _, kind, text = token
+        for _, kind, text in self.lex(template):
             if kind == "raw_begin" or (previous == "block_begin" and kind == "name" and not text.startswith("end")):
                 self.spelled.add(("statement", "raw" if kind == "raw_begin" else text))
             elif kind == "string" and "\\" in text:
@@ -101,7 +98,6 @@ class NotingEnvironment(SandboxedEnvironment):
             elif kind in _RARE and _RARE[kind].search(text):
                 self.spelled.add(("syntax", text.strip()))
             previous = previous if kind == "whitespace" else kind
-            yield token
 
     def call(__self, __context: Any, __obj: Any, *arguments: Any, **options: Any) -> Any:
         owner = getattr(__obj, "__self__", None)
