@@ -7,11 +7,11 @@ from endmark.formats.gguf import keys
 from endmark.formats.gguf.header import Header
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.reader import read_header
-from endmark.locate.location import Location, Part, has_beside
+from endmark.locate.location import Location, ModelPart, has_beside
+from endmark.models.gguf_conversion import COMPANION_TYPES
 from endmark.text import excerpt
 
 _MAX_READS = 3
-_ROLES = {"mmproj": "a projector", "projector": "a projector", "clip": "a projector", "adapter": "an adapter"}
 
 
 class HeaderReader:
@@ -40,7 +40,7 @@ class HeaderReader:
             tensors |= later.tensors
         return header, replace(metadata, tensors=tensors)
 
-    def _read_part(self, part: Part) -> Header:
+    def _read_part(self, part: ModelPart) -> Header:
         for reads_left in reversed(range(_MAX_READS)):
             try:
                 with part.open() as (stream, size):
@@ -52,7 +52,7 @@ class HeaderReader:
 
 
 def _require_model(location: Location, metadata: Metadata) -> None:
-    role = _ROLES.get(metadata.text(keys.TYPE)) or _ROLES.get(metadata.architecture)
+    role = COMPANION_TYPES.get(metadata.text(keys.TYPE)) or COMPANION_TYPES.get(metadata.architecture)
     number, count = metadata.integer(keys.SPLIT_NUMBER) or 0, metadata.integer(keys.SPLIT_COUNT) or 1
     if role:
         raise NotAModel(location.name, f"it is {role}, which has no tokens of its own")

@@ -1,5 +1,6 @@
 """The GGUF files of a hub repository."""
 
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,12 @@ from endmark.errors import ModelError
 from endmark.locate.hub import Repository
 from endmark.locate.location import LocalPart, Location, Stream, first_part, gguf_sets, part_names
 from endmark.locate.ranges import UrlPart
-from endmark.locate.tags import pick
+from endmark.models.gguf_conversion import COMPANION_FILE_WORDS
 from endmark.text import excerpt, listed
 
 # Reading these beside a remote GGUF would cost more than its header does.
 _LARGE_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 
 
 class HubPart(NamedTuple):
@@ -69,7 +71,7 @@ def hub_locations(
         sets = [first_part(file)]
     elif folder and not sets:
         raise ModelError(f"{prefix}: no GGUF files in {excerpt(folder)}")
-    elif (tag or one) and (picked := pick(sets, tag)):
+    elif (tag or one) and (picked := file_for_tag(sets, tag)):
         sets = [picked]
     elif tag:
         raise ModelError(f"{prefix}: no model fits the tag {excerpt(tag)}; it has {_choices(sets)}")
@@ -85,3 +87,36 @@ def _location(repository: Repository, prefix: str, first: str) -> Location:
     parts = tuple(HubPart(f"{prefix}/{file}", repository, file) for file in files)
     missing = next((part.name for part in parts if part.file not in repository.files), None)
     return Location(parts[0].name, parts, SmallFiles(repository), missing=missing)
+
+
+def file_for_tag(files: list[str], tag: str | None) -> str | None:
+    """`files` are sorted, and of a split model only the first part is among them."""
+    models = [file for file in files if not _is_companion(file)]
+    # `latest` is how Ollama lists a model that was pulled without a tag.
+    if tag is None or tag.lower() == "latest":
+        picked = (_first_with(models, default) for default in _DEFAULT_TAGS)
+        return next(filter(None, [*picked, *models]), None)
+    return _first_with(models, tag)
+
+
+def is_projector(file: str) -> bool:
+    return "mmproj" in file.rpartition("/")[2].lower()
+
+
+def _with_tag(files: list[str], tag: str) -> list[str]:
+    """All that have the tag between any separators. Q4_K fits neither IQ4_K nor Q4_K_M."""
+    fits = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|$)", re.IGNORECASE).search
+    return [file for file in files if fits(file) and not is_projector(file)]
+
+
+def _is_companion(file: str) -> bool:
+    return is_projector(file) or any(word in file.rpartition("/")[2] for word in COMPANION_FILE_WORDS)
+
+
+def _first_with(models: list[str], tag: str) -> str | None:
+    fits = re.compile(rf"(?:^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE).search
+    if found := next(filter(fits, models), None):
+        return found
+    # llama.cpp would give up here, on model_Q4_0.gguf or Q4_0/model.gguf. A lone such file leaves no doubt.
+    loose = _with_tag(models, tag)
+    return loose[0] if len(loose) == 1 else None

@@ -22,7 +22,7 @@ class Stream(Protocol):
     def seek(self, offset: int, /) -> object: ...
 
 
-class Part(Protocol):
+class ModelPart(Protocol):
     """One file of a model."""
 
     @property
@@ -31,7 +31,7 @@ class Part(Protocol):
     def open(self) -> AbstractContextManager[tuple[Stream, int]]:
         """The bytes and their number."""
 
-    def fetched(self) -> "Part":
+    def fetched(self) -> "ModelPart":
         """The same file, downloaded if there is a cache for it."""
 
 
@@ -60,7 +60,7 @@ class LocalPart(NamedTuple):
 class Location:
     name: str
     """A name that leads back here."""
-    parts: tuple[Part, ...]
+    parts: tuple[ModelPart, ...]
     neighbours: Files | None = None
     ollama: OllamaModel | None = None
     missing: str | None = None

@@ -15,11 +15,12 @@ from endmark.formats.gguf.tensors import F32, Tensor, TensorData
 from endmark.formats.hf.files import Files, read_json
 from endmark.locate.hub import Repository
 from endmark.locate.hub_models import HubPart, SmallFiles
-from endmark.locate.location import LocalPart, Location, Part, Stream
+from endmark.locate.location import LocalPart, Location, ModelPart, Stream
+from endmark.models.hf_classes import EMBEDDING_TENSOR
 from endmark.text import excerpt
 
 _GGML_TYPES = {"F32": F32, "F16": 1, "BF16": 30}
-_EMBEDDING_TABLE = re.compile(r"(^|\.)(embed_tokens|word_embeddings|tok_embeddings|embed_in|wte|shared)\.weight$")
+_EMBEDDING_TABLE = re.compile(EMBEDDING_TENSOR)
 _MAX_INDEX_BYTES = 100 << 20
 _MAX_TENSOR_BYTES = 2 << 30
 
@@ -91,7 +92,7 @@ class Safetensors:
         shards = read_json(self._files, f"{single}.index.json")["weight_map"]
         return {name: self._folder + shards[name].relative_path().rstrip("/") for name in shards.get(dict, {})}
 
-    def _part(self, file: str) -> Part | None:
+    def _part(self, file: str) -> ModelPart | None:
         files = self._files
         if isinstance(files, Repository):
             return HubPart(f"{files.name}/{file}", files, file) if file in files.files else None
@@ -99,7 +100,7 @@ class Safetensors:
         return LocalPart(path) if path else None
 
 
-def _index(stream: Stream, part: Part) -> tuple[int, dict[str, Any]]:
+def _index(stream: Stream, part: ModelPart) -> tuple[int, dict[str, Any]]:
     """Where the data starts, and the file's table of tensors."""
     try:
         (length,) = struct.unpack("<Q", stream.read(8))

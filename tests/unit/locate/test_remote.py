@@ -10,8 +10,8 @@ import pytest
 
 import endmark
 from endmark.locate import deadlines
+from endmark.locate.hub_models import file_for_tag
 from endmark.locate.hub_names import HubName, parse_address
-from endmark.locate.tags import pick
 from support.command import assert_refused, require_program, run, run_json
 from support.headers import NORMAL, changed_keys, healthy_chat, never_stops, read_tensors, write_other, write_split
 from support.hub import OLD_COMMIT, Hub, LoopbackServer, no_authorities, ranged
@@ -135,12 +135,12 @@ FILES += ["m_Q2_K.gguf", "mmproj-F16.gguf", "mtp-m-Q5_0.gguf"]
     ],
 )
 def test_tags(tag, picked):
-    assert pick(FILES, tag) == picked
+    assert file_for_tag(FILES, tag) == picked
 
 
 def test_the_default_tag():
     files = ["a-imatrix.gguf", "b-Q2_K.gguf", "c-Q6_K.gguf", "d-Q8_0.gguf", "e-Q4_K_M.gguf"]
-    assert [pick(files[:count], None) for count in (5, 4, 3, 1)] == [files[4], files[3], files[1], None]
+    assert [file_for_tag(files[:count], None) for count in (5, 4, 3, 1)] == [files[4], files[3], files[1], None]
 
 
 def test_the_repositorys_own_name_is_no_tag(hub, tmp_path):

@@ -7,29 +7,22 @@ from endmark.errors import SourceError
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.values import Value, boolean, string, uint32
+from endmark.models.gguf_conversion import DEFAULT_GGUF_TOKENIZER_MODEL, GGUF_ARCHITECTURES, GGUF_TOKENIZER_MODELS
 
 if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
 
-_TOKENIZER_MODELS = {"WordPiece": "bert", "Unigram": "t5", "BPE": "gpt2"}
-_ARCHITECTURES = {
-    **dict.fromkeys(("roberta", "xlm-roberta", "camembert", "distilbert"), "bert"),
-    "modernbert": "modern-bert",
-    "nomic_bert": "nomic-bert",
-    "qwen3_vl": "qwen3vl",
-    "gemma4_text": "gemma4",
-}
 _ID_KEYS = {"bos": keys.BOS, "eos": keys.EOS, "unk": keys.UNK, "sep": keys.SEP, "pad": keys.PAD}
 _STAND_INS = {"bos": "cls", "eos": "sep"}
 
 
 def predict_metadata(source: "Source") -> Metadata:
     vocabulary = _vocabulary(source)
-    architecture = _ARCHITECTURES.get(source.model_type, source.model_type or "unknown")
+    architecture = GGUF_ARCHITECTURES.get(source.model_type, source.model_type or "unknown")
     values = {
         keys.ARCHITECTURE: string(architecture),
         keys.NAME: string(" ".join(source.model_names)),
-        keys.TOKENIZER_MODEL: string(_TOKENIZER_MODELS.get(source.tokens.model_type, "llama")),
+        keys.TOKENIZER_MODEL: string(GGUF_TOKENIZER_MODELS.get(source.tokens.model_type, DEFAULT_GGUF_TOKENIZER_MODEL)),
     }
     for role, key in _ID_KEYS.items():
         text = source.tokens.text_of(role) or source.tokens.text_of(_STAND_INS.get(role, role))
@@ -70,9 +63,8 @@ def _vocabulary(source: "Source") -> Vocabulary:
     size = max(tokens.texts) + 1
     texts = [tokens.texts.get(token, f"[PAD{token}]").encode(errors="replace") for token in range(size)]
     types = [TokenType.NORMAL if token in tokens.texts else TokenType.UNUSED for token in range(size)]
-    for token, special in tokens.added.items():
-        looks_special = tokens.texts[token].startswith(("<|", "<｜")) and tokens.texts[token].endswith(("|>", "｜>"))
-        types[token] = TokenType.CONTROL if special or looks_special else TokenType.USER_DEFINED
+    for token in tokens.added:
+        types[token] = tokens.gguf_type_of_added(token)
     for named in tokens.named.values():
         if named.text in tokens.ids:
             types[tokens.ids[named.text]] = TokenType.CONTROL

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from endmark.formats.hf.files import Node
 from endmark.formats.hf.tokens import SourceTokens
+from endmark.models.hf_classes import WORDPIECE_WITH_OWN_NORMALIZER
 
 _NO_LENGTH_LIMIT = 1 << 31
 
@@ -50,7 +51,9 @@ def _bert_normalizer(tokenizer: Node, config: Node, tokens: SourceTokens) -> Ber
     if (stated := tokenizer["normalizer"])["type"].value == "BertNormalizer":
         lowercase, accents, chinese = stated["lowercase"], stated["strip_accents"], stated["handle_chinese_chars"]
     elif (
-        not tokenizer and tokens.model_type == "WordPiece" and "Japanese" not in config["tokenizer_class"].get(str, "")
+        not tokenizer
+        and tokens.model_type == "WordPiece"
+        and WORDPIECE_WITH_OWN_NORMALIZER not in config["tokenizer_class"].get(str, "")
     ):
         lowercase, accents, chinese = config["do_lower_case"], config["strip_accents"], config["tokenize_chinese_chars"]
     else:

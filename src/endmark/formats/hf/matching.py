@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from endmark.contract.vocabulary import TokenType, Vocabulary
+from endmark.formats.hf.tokens import SourceToken as SourceToken
 from endmark.text import excerpt
 
 if TYPE_CHECKING:
@@ -12,13 +13,6 @@ if TYPE_CHECKING:
 # Fine-tunes rename or add a few tokens; another model's vocabulary differs nearly everywhere.
 TOLERATED_SHARE = 0.02
 _FILLER = re.compile(r"\[PAD\d+\]")
-
-
-class SourceToken(NamedTuple):
-    """A token as a source names it: by its own id, by text, or both."""
-
-    id: int | None
-    text: str | None
 
 
 class MatchedSource(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from endmark.formats.hf.files import Files, Node, read_json
+from endmark.models.hf_classes import SENTENCE_CONFIG_NAMES
 
 _MAX_MODULES = 64
 # Mode names, with the old boolean key of each, in the order in which their results are joined.
@@ -16,8 +17,6 @@ _MODES = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-# Early releases named the Transformer module's file after the model. The first that exists counts.
-_CONFIG_STEMS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 class Dense(NamedTuple):
@@ -68,7 +67,7 @@ def read_modules(files: Files) -> tuple[Module, ...]:
 
 def read_module_config(files: Files, folder: str) -> Node:
     """The settings of the Transformer module."""
-    configs = (read_json(files, f"{folder}sentence_{stem}_config.json") for stem in _CONFIG_STEMS)
+    configs = (read_json(files, f"{folder}sentence_{stem}_config.json") for stem in SENTENCE_CONFIG_NAMES)
     return next((config for config in configs if config.value), Node(None, f"{folder}sentence_bert_config.json"))
 
 

@@ -4,13 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from endmark.formats.hf.files import Node
-from endmark.formats.hf.matching import SourceToken
-from endmark.formats.hf.tokens import SourceTokens
+from endmark.formats.hf.tokens import SourceToken, SourceTokens
+from endmark.models.hf_classes import BERT_TOKENIZERS, ROBERTA_TOKENIZERS
 
 _MAX_NESTING = 16
 _MAX_ITEMS = 4096
-_BERT_CLASSES = ("bert", "distilbert", "electra")
-_ROBERTA_CLASSES = ("roberta", "xlmroberta", "camembert")
 
 
 Layout: TypeAlias = tuple[SourceToken | Literal["A", "B"], ...]
@@ -111,9 +109,9 @@ def _built_by_class(config: Node, model_type: str, tokens: SourceTokens) -> Adde
     """BERT's and RoBERTa's tokenizer classes make their own post-processor from the token names."""
     name = config["tokenizer_class"].get(str, model_type).lower()
     name = name.removesuffix("fast").removesuffix("tokenizer").replace("-", "")
-    if name not in _BERT_CLASSES + _ROBERTA_CLASSES:
+    if name not in BERT_TOKENIZERS + ROBERTA_TOKENIZERS:
         return None
-    bert = name in _BERT_CLASSES
+    bert = name in BERT_TOKENIZERS
     first = _by_text(tokens.text_of("cls") or ("[CLS]" if bert else "<s>"), tokens)
     last = _by_text(tokens.text_of("sep") or ("[SEP]" if bert else "</s>"), tokens)
     return _encoder_style(AddedTokens(config.file, "tokenizer_class"), first, last, bert)

@@ -26,10 +26,7 @@ from endmark.formats.hf.post_processor import AddedTokens, read_added_tokens
 from endmark.formats.hf.tasks import other_task
 from endmark.formats.hf.tokenizer_json import read_tokenizer
 from endmark.formats.hf.tokens import SourceTokens, read_tokens
-
-# Tokenizer classes of transformers 4, by the start of their names.
-_ADD_BOS_BY_DEFAULT = ("Llama", "CodeLlama", "Gemma", "Cohere")
-_IGNORE_THE_FLAGS = ("PreTrained", "TokenizersBackend", "GPT2", "Qwen2")
+from endmark.models import hf_classes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +80,13 @@ class Source:
 
     @property
     def is_classifier(self) -> bool:
-        return _is_classifier(self.architectures)
+        return hf_classes.has_sequence_classifier(self.architectures)
 
     def adds_by_class(self, role: str) -> bool:
         """Whether its own code, or its class in transformers 4, adds `bos` or `eos` despite the post-processor."""
         name = self.tokenizer_class
-        by_default = role == "bos" and name.startswith(_ADD_BOS_BY_DEFAULT)
-        obeyed_flags = bool(name) and not name.startswith(_IGNORE_THE_FLAGS)
+        by_default = role == "bos" and name.startswith(hf_classes.TOKENIZERS_THAT_ADD_BOS_BY_DEFAULT)
+        obeyed_flags = bool(name) and not name.startswith(hf_classes.TOKENIZERS_THAT_IGNORE_ADD_BOS_AND_EOS)
         return (obeyed_flags or self.has_own_tokenizer_code) and self.flags.get(f"add_{role}_token", by_default)
 
 
@@ -160,7 +157,7 @@ def _bidirectional_evidence(config: Node, architectures: tuple[str, ...]) -> Evi
     for key, meaning in ("is_causal", False), ("use_bidirectional_attention", True):
         if (config["text_config"][key] or config[key]).value is meaning:
             return Evidence(config.file, key, f"is {str(meaning).lower()}")
-    if any("Bidirectional" in name for name in architectures):
+    if hf_classes.has_bidirectional_class(architectures):
         return Evidence(config.file, "architectures", "names a bidirectional model")
     return None
 
@@ -183,10 +180,6 @@ def _files_of_loaders(folder: str, tokenizer: Node, tokenizer_config: Node, modu
     ]
 
 
-def _is_classifier(architectures: tuple[str, ...]) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in architectures)
-
-
 def _declared_kind(
     modules: tuple[Module, ...], architectures: tuple[str, ...], library_config: Node
 ) -> tuple[Kind, Evidence] | None:
@@ -195,7 +188,7 @@ def _declared_kind(
         return "reranker", Evidence("modules.json", "type", "lists a LogitScore module")
     if library_config["model_type"].value == "CrossEncoder":
         return "reranker", Evidence(library_config.file, "model_type", "is CrossEncoder")
-    if _is_classifier(architectures) and "Pooling" not in types:
+    if hf_classes.has_sequence_classifier(architectures) and "Pooling" not in types:
         return "reranker", Evidence("config.json", "architectures", "names a sequence classifier")
     for kind in ("Pooling", "Dense"):
         if kind in types:

@@ -3,21 +3,8 @@
 from fnmatch import fnmatchcase
 
 from endmark.formats.hf.files import Files, Node
+from endmark.models.hf_classes import UNSUPPORTED_CLASSES, UNSUPPORTED_MODEL_TYPES, has_sequence_classifier
 
-# By the end of the class name in `architectures`.
-_OTHER_TASKS = {
-    "a masked language model": ("ForMaskedLM", "ForPreTraining"),
-    "a token classifier": ("ForTokenClassification",),
-    "a model that picks an answer from its input": ("ForQuestionAnswering", "ForMultipleChoice"),
-    "a speech model": ("ForCTC", "ForSpeechSeq2Seq", "ForAudioClassification", "ForTextToSpeech", "ForSpeechToText"),
-    "an image model": ("ForImageClassification", "ForObjectDetection", "Segmentation", "ForDepthEstimation"),
-}
-# By `model_type`, where the class is named like a text generator's or an embedder's.
-_OTHER_TYPES = {
-    "a speech model": ("whisper", "*speech*", "moonshine", "bark", "vits", "musicgen"),
-    "a model that translates or summarizes": ("bart", "mbart", "marian", "pegasus*", "m2m_100"),
-    "an image model": ("vision-encoder-decoder", "clip", "siglip", "siglip2", "timm_wrapper"),
-}
 CLASSIFIER = "a text classifier"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
@@ -28,12 +15,12 @@ def not_handled(task: str) -> str:
 
 def other_task(files: Files, config: Node, architectures: tuple[str, ...]) -> str | None:
     """What the model is, in words, if it is no text generator, embedder or reranker."""
-    for task, endings in _OTHER_TASKS.items():
+    for task, endings in UNSUPPORTED_CLASSES.items():
         if architectures and all(name.endswith(endings) for name in architectures):
             return task
-    if any(name.endswith("ForSequenceClassification") for name in architectures) and _label_count(config) > 1:
+    if has_sequence_classifier(architectures) and _label_count(config) > 1:
         return CLASSIFIER
-    for task, patterns in _OTHER_TYPES.items():
+    for task, patterns in UNSUPPORTED_MODEL_TYPES.items():
         if any(fnmatchcase(config["model_type"].get(str, ""), pattern) for pattern in patterns):
             return task
     takes_media = files.has("preprocessor_config.json") or config["pretrained_cfg"]

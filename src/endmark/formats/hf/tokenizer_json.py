@@ -25,9 +25,6 @@ _TWO_WORDS, _TWO_SPACES, _CAPITAL, _ACCENT, _DECOMPOSED = "a b", "a  b", "A", "�
 # What a normalizer may change, the most common first.
 _NORMALIZED = (PLAIN_TEXT, _TWO_SPACES, " a ", "a\nb\tc", "café", _DECOMPOSED, "ﬁ ½ Ａ", "“it’s” ``so''")
 _TEXTS = (*TEXTS, *_NORMALIZED, _TWO_WORDS, _CAPITAL, _ACCENT)
-# Added tokens that the converter makes CONTROL though they are not marked special.
-_SPECIAL_NAMES = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
-_SPECIAL_SHAPES = (("<|", "|>"), ("<｜", "｜>"), ("<unused", ">"))
 _SPACE_SPELLINGS = {"▁": "a SentencePiece", "Ġ": "a byte-level"}
 _FAR_MORE = 3
 
@@ -53,7 +50,7 @@ def read_tokenizer(
             _TEXTS,
         )
     except CannotRun as error:
-        return _as_bert(known, tokens, encoding) or known, f"tokenizer.json {error}"
+        return _from_bert_settings(known, config, tokens, encoding) or known, f"tokenizer.json {error}"
     model, spelling = document["model"], "".join(seen[_TWO_WORDS].result)
     if contradiction := _contradiction(spelling, tokens):
         return replace(known, contradiction=contradiction), "tokenizer.json contradicts itself"
@@ -87,7 +84,7 @@ def _contradiction(spelling: str, tokens: SourceTokens) -> str | None:
 def _without_document(
     files: Files, folder: str, known: Tokenizer, config: Node, tokens: SourceTokens, encoding: Encoding
 ) -> tuple[Tokenizer, str | None]:
-    if bert := _as_bert(known, tokens, encoding):
+    if bert := _from_bert_settings(known, config, tokens, encoding):
         return bert, None
     if "Ġ" in tokens.ids and (lines := read_text(files, folder + "merges.txt")):
         merges = [line for line in lines.split("\n") if line and not line.startswith("#version")]
@@ -98,14 +95,29 @@ def _without_document(
     return known, "the source has no tokenizer.json"
 
 
-def _as_bert(known: Tokenizer, tokens: SourceTokens, encoding: Encoding) -> Tokenizer | None:
-    """By the settings of BERT's normalizer alone."""
+def _from_bert_settings(known: Tokenizer, config: Node, tokens: SourceTokens, encoding: Encoding) -> Tokenizer | None:
+    """A WordPiece tokenizer by the settings of its BertNormalizer, for a source whose normalizer cannot be run."""
     if (normalizer := encoding.normalizer) is None or tokens.model_type != "WordPiece":
         return None
-    lowercases = normalizer.lowercase or encoding.lowercases
-    accents = normalizer.lowercase if normalizer.strip_accents is None else normalizer.strip_accents
-    unknown = tokens.ids.get(tokens.text_of("unk") or "[UNK]")
-    return replace(known, kind=WORDPIECE, lowercases=lowercases, strips_accents=accents, unknown=unknown)
+    strips_accents = normalizer.lowercase if normalizer.strip_accents is None else normalizer.strip_accents
+    known = replace(known, kind=WORDPIECE, unknown=tokens.ids.get(tokens.text_of("unk") or "[UNK]"))
+    return _with_case_and_accents(known, config, encoding, normalizer.lowercase, strips_accents)
+
+
+def _with_case_and_accents(
+    known: Tokenizer, config: Node, encoding: Encoding, lowercases: bool, strips_accents: bool
+) -> Tokenizer:
+    """Decide whether a source lowercases text and strips accents, given what its normalizer does.
+
+    Each is unknown where tokenizer_config.json says the opposite. sentence-transformers may also lowercase text
+    itself, before the tokenizer sees it.
+    """
+    agreed = _agreed(lowercases, config["do_lower_case"])
+    return replace(
+        known,
+        lowercases=encoding.lowercases or agreed,
+        strips_accents=None if agreed is None else _agreed(strips_accents, config["strip_accents"]),
+    )
 
 
 def _agreed(value: bool, stated: Node) -> bool | None:
@@ -168,15 +180,10 @@ def _unigram(known: Tokenizer, model: Node, normalizers: list[Node], seen: Mappi
 def _wordpiece(
     known: Tokenizer, model: Node, config: Node, tokens: SourceTokens, encoding: Encoding, seen: Mapping[str, Seen]
 ) -> Tokenizer:
-    lowercases = _agreed(seen[_CAPITAL].normalized.islower(), config["do_lower_case"])
+    lowercases = seen[_CAPITAL].normalized.islower()
     strips_accents = unicodedata.normalize("NFC", seen[_ACCENT].normalized) != _ACCENT
-    return replace(
-        known,
-        kind=WORDPIECE,
-        lowercases=encoding.lowercases or lowercases,
-        strips_accents=None if lowercases is None else _agreed(strips_accents, config["strip_accents"]),
-        unknown=tokens.ids.get(model["unk_token"].get(str, "")),
-    )
+    known = replace(known, kind=WORDPIECE, unknown=tokens.ids.get(model["unk_token"].get(str, "")))
+    return _with_case_and_accents(known, config, encoding, lowercases, strips_accents)
 
 
 def _rewrite(seen: Mapping[str, Seen], texts: Sequence[str] = _NORMALIZED) -> tuple[str, str] | None:
@@ -211,15 +218,10 @@ def _vocabulary(tokens: SourceTokens) -> Vocabulary:
         texts[token] = (text[2:] if text.startswith("##") else "▁" + text) if is_wordpiece else text
         is_byte = text.startswith("<0x") and text.endswith(">") and len(texts[token]) == len("<0x00>")
         types[token] = TokenType.BYTE if is_byte else normal
-    named = {named.text for named in tokens.named.values()}
-    for token, special in tokens.added.items():
-        text = tokens.texts[token]
-        if special or text in named or _looks_special(text):
-            texts[token], types[token] = text, TokenType.CONTROL
-        else:
-            texts[token], types[token] = texts[token].replace("▁", "▁" if is_wordpiece else " "), TokenType.USER_DEFINED
+    for token in tokens.added:
+        types[token] = tokens.gguf_type_of_added(token)
+        if types[token] == TokenType.CONTROL:
+            texts[token] = tokens.texts[token]
+        elif not is_wordpiece:
+            texts[token] = texts[token].replace("▁", " ")
     return Vocabulary([text.encode(errors="replace") for text in texts], types)
-
-
-def _looks_special(text: str) -> bool:
-    return text in _SPECIAL_NAMES or any(text.startswith(a) and text.endswith(b) for a, b in _SPECIAL_SHAPES)

@@ -3,11 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+from endmark.contract.vocabulary import TokenType
 from endmark.formats.hf.files import Files, Node, read_json, read_text
+from endmark.models.gguf_conversion import looks_special
 
 MAX_TOKENS = 1 << 21  # The largest vocabulary in use has 900,000.
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+class SourceToken(NamedTuple):
+    """A token as a source names it: by its own id, by text, or both."""
+
+    id: int | None
+    text: str | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,12 @@ class SourceTokens:
 
     def text_of(self, role: str) -> str | None:
         return self.named[role].text if role in self.named else None
+
+    def gguf_type_of_added(self, token: int) -> TokenType:
+        """The type that llama.cpp's converter gives to an added token."""
+        text = self.texts[token]
+        is_control = self.added[token] or looks_special(text) or any(text == each.text for each in self.named.values())
+        return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
 
 def read_tokens(files: Files, folder: str, tokenizer: Node, config: Node) -> SourceTokens:

@@ -41,7 +41,7 @@ def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> s
 
 def render_go_probes(template: str) -> Rendering:
     """Render an Ollama template. A failure may be the translation's, so it is never blamed on the template."""
-    from endmark.formats.ollama.go_template import CUT, Untranslatable, go_to_jinja, shows_an_end
+    from endmark.formats.template.go_template import CUT, Untranslatable, go_to_jinja, shows_an_end
 
     try:
         translated = go_to_jinja(template)

@@ -10,7 +10,7 @@ from endmark.errors import FileChanged, UsageError, WriteError, reason
 from endmark.formats.gguf.metadata import Edit
 from endmark.formats.gguf.writer import encode_header
 from endmark.locate.loader import LocatedModel
-from endmark.locate.location import LocalPart, Location, Part, Stream, has_beside, numbered, part_names, real
+from endmark.locate.location import LocalPart, Location, ModelPart, Stream, has_beside, numbered, part_names, real
 from endmark.repair.copy import Progress, copy_bytes, interrupted_output, refuse_existing, staged
 from endmark.repair.gguf.tensors import fetch_tensors, write_with_tensors
 from endmark.repair.modelfile import modelfile
@@ -87,7 +87,7 @@ def _saying_if_interrupted(location: Location, output: Path) -> Iterator[None]:
         raise
 
 
-def _linked(part: Part, target: Path) -> bool:
+def _linked(part: ModelPart, target: Path) -> bool:
     """Later parts are never edited, so they can share their bytes with the originals."""
     with suppress(OSError):
         if isinstance(part, LocalPart):
@@ -96,7 +96,7 @@ def _linked(part: Part, target: Path) -> bool:
     return False
 
 
-def _write(part: Part, partial: Path, target: Path, write: Callable[[Stream, int, BinaryIO], None]) -> None:
+def _write(part: ModelPart, partial: Path, target: Path, write: Callable[[Stream, int, BinaryIO], None]) -> None:
     with part.open() as (stream, size):
         try:
             mode = part.path.stat().st_mode & 0o666 | 0o200 if isinstance(part, LocalPart) else 0o666

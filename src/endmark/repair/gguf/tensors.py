@@ -13,9 +13,8 @@ from endmark.formats.gguf.writer import encode_header
 from endmark.locate.loader import LocatedModel
 from endmark.locate.location import Stream
 from endmark.locate.tensors import Safetensors, read_gguf_tensor
+from endmark.models.hf_classes import LM_HEAD_TENSOR, TIED_EMBEDDING_TENSORS
 from endmark.repair.copy import Progress, copy_bytes
-
-_OUTPUT_TABLES = ("lm_head.weight", "model.embed_tokens.weight", "embed_tokens.weight")
 
 
 def fetch_tensors(model: LocatedModel, edits: Iterable[Edit]) -> dict[str, TensorData]:
@@ -31,7 +30,7 @@ def _fetch(model: LocatedModel, edit: NewTensor) -> TensorData:
     else:
         # The source's rows are not quantized. One that only lies nearby may be another training run's.
         weights = Safetensors(matched.source.files, matched.source.folder) if matched and matched.named else None
-        names = _OUTPUT_TABLES[: 1 if edit.origin == "output.weight" else None]
+        names = [LM_HEAD_TENSOR] if edit.origin == "output.weight" else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
         if weights and (name := next((name for name in names if name in weights), None)):
             tensor = weights.read(name, edit.rows)
         else:
