@@ -16,8 +16,8 @@ from endmark.formats.template.probes import (
     result,
 )
 
-SYSTEM = "EMKSYSTEM"
-REMINDER = "EMKREMINDER"
+SYSTEM = "Speak as a birdwatcher"
+REMINDER = "Keep to birds from now on"
 
 ONE_TURN = "[user]"
 WITH_SYSTEM = "[system, user]"

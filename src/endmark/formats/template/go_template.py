@@ -7,7 +7,7 @@ from itertools import count
 
 MAX_CHARACTERS = 1 << 14
 # Stands for the response still to come, at which Ollama ends the prompt.
-CUT = "EMKCUT"
+PENDING_RESPONSE = "The response starts here"
 
 _SPACE = " \t\r\n"
 _QUOTED = r'"(?:\\.|[^"\\])*+"|`[^`]*+`'
@@ -29,7 +29,8 @@ _PRELUDE = (
 # A template without .Messages is run once for each exchange.
 _EXCHANGES = (
     "{% for turn in messages if turn.role == 'user' %}"
-    "{% set reply = messages[messages.index(turn) + 1:][:1] | map(attribute='content') | join or 'EMKCUT' %}"
+    "{% set reply = messages[messages.index(turn) + 1:][:1] | map(attribute='content') | join"
+    f" or '{PENDING_RESPONSE}' %}}"
     "{% set root = {'prompt': turn.content, 'response': reply, 'system': system if loop.first else ''} %}"
     "BODY{% endfor %}"
 )
@@ -59,7 +60,7 @@ def go_to_jinja(template: str) -> str:
     return _PRELUDE + thinks + (_CONVERSATION if _uses(pieces, "Messages") else _EXCHANGES).replace("BODY", body)
 
 
-def shows_an_end(template: str) -> bool:
+def writes_end_of_turn(template: str) -> bool:
     """Many older templates stop where the response starts. What follows it then is no end, only the next prompt."""
     pieces = _pieces(template)
     responses = _uses(pieces, "Response")

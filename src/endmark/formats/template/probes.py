@@ -4,18 +4,20 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# Letters only, so that trimming, quoting and escaping leave them whole.
-QUESTION = "EMKQUESTION"
-ANSWER = "EMKANSWER"
-FOLLOW_UP = "EMKFOLLOWUP"
-THOUGHT = "EMKTHOUGHT"
-ARGUMENT = "EMKARGUMENT"
-NEXT_ARGUMENT = "EMKNEXTARG"
-RESULT = "EMKRESULT"
-# Stand-ins show where a template uses the variables, and make its output the same for every vocabulary.
-BOS = "<|EMKBOS|>"
-EOS = "<|EMKEOS|>"
-SEP = "<|EMKSEP|>"
+# Findings quote these texts. They have only letters and spaces, so that quoting and escaping leave them unchanged.
+# They are searched for in a template's output, so none may contain another, or be likely in a template's own text.
+QUESTION = "Where do swallows winter"
+ANSWER = "They fly to Africa"
+FOLLOW_UP = "When do they return"
+THOUGHT = "Swallows are migrants"
+ARGUMENT = "Find the barn swallow"
+NEXT_ARGUMENT = "Find the house martin"
+RESULT = "It crosses the Sahara"
+# Placeholders for the variables `bos_token`, `eos_token` and `sep_token`. They show where a template uses those, and
+# make its output the same for every vocabulary.
+BOS = "<|the_bos_token|>"
+EOS = "<|the_eos_token|>"
+SEP = "<|the_sep_token|>"
 
 _Message = dict[str, Any]
 

@@ -41,7 +41,7 @@ def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> s
 
 def render_go_probes(template: str) -> Rendering:
     """Render an Ollama template. A failure may be the translation's, so it is never blamed on the template."""
-    from endmark.formats.template.go_template import CUT, Untranslatable, go_to_jinja, shows_an_end
+    from endmark.formats.template.go_template import PENDING_RESPONSE, Untranslatable, go_to_jinja, writes_end_of_turn
 
     try:
         translated = go_to_jinja(template)
@@ -49,9 +49,11 @@ def render_go_probes(template: str) -> Rendering:
         return Rendering(failure=excerpt(str(error)))
     rendering = _render(translated, translated)
     # Only plain chats are rendered as Ollama would: it merges messages in a row, and has its own form of tools.
-    basic = {name: text.partition(CUT)[0] for name, text in rendering.chats.items() if name in chats.BASIC}
-    outputs = {name: text.replace(CUT, "") for name, text in rendering.outputs.items()}
-    return Rendering(outputs, rendering.failure, chats=basic) if shows_an_end(template) else Rendering(chats=basic)
+    basic = {name: text.partition(PENDING_RESPONSE)[0] for name, text in rendering.chats.items() if name in chats.BASIC}
+    outputs = {name: text.replace(PENDING_RESPONSE, "") for name, text in rendering.outputs.items()}
+    return (
+        Rendering(outputs, rendering.failure, chats=basic) if writes_end_of_turn(template) else Rendering(chats=basic)
+    )
 
 
 def _chosen(templates: Mapping[str, str]) -> tuple[str, str]:
