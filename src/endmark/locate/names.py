@@ -18,12 +18,16 @@ from endmark.locate.hub_names import HubName, parse_address, parse_short_name
 from endmark.locate.location import Location, part_names
 from endmark.locate.ranges import UrlPart
 from endmark.locate.source_folders import is_weights_file, naming_file, nested_models
+from endmark.models.hf_classes import EXAMPLE_HUB_NAME
 from endmark.text import listed
 
 Found: TypeAlias = Location | Files
 """A GGUF, or a source model by itself."""
 Failure: TypeAlias = tuple[str, EndmarkError]
 
+_BARE_NAME = re.compile(r"\w[\w.-]+(?:[@:][\w.-]+)*", re.ASCII)
+# It has only letters, unlike the end of a name such as Model-0.5B.
+_FILE_EXTENSION = re.compile(r"\.[a-z]+$", re.I)
 _SECRET_PARAMETER = re.compile(r"([?&][\w-]*(?:token|sig|key|auth|credential|password|secret)[\w-]*=)[^&]*", re.I)
 
 
@@ -158,11 +162,21 @@ def _hub_name(name: str, failure: type[EndmarkError]) -> HubName:
         return address
     if "://" in name:
         raise failure(f"{redacted(name)}: not a model's repository on the hub, or on the mirror that HF_ENDPOINT names")
+    if _may_lack_organisation(name):
+        raise failure(
+            f"{name}: no such file or folder; if you mean a model on the Hugging Face hub, "
+            f"its name needs the organisation, as in {EXAMPLE_HUB_NAME}"
+        )
     hub = parse_short_name(name)
     # A mistyped path is not sent to the hub where it is plainly a path.
     if not hub or Path(hub.repo if hub.file else hub.repo.split("/")[0]).is_dir():
         raise failure(f"{name}: no such file or folder")
     return hub
+
+
+def _may_lack_organisation(name: str) -> bool:
+    """Whether `name` could be the second half of a hub name. One with a folder or a file extension is a path."""
+    return bool(_BARE_NAME.fullmatch(name)) and not _FILE_EXTENSION.search(name)
 
 
 def _on_hub(hub: HubName, revision: str | None, one: bool) -> list[Found]:

@@ -59,3 +59,19 @@ def test_gated_and_absent_repositories(hub):
     assert_refused(run("check", "org/embedder", env=hub.env), "gated")
     assert_refused(run("check", "org/absent", env=hub.env), "no such repository")
     assert pooling("org/embedder", env=hub.env | {"HF_TOKEN": "secret"}) == "last"
+
+
+@pytest.mark.parametrize("name", ["bert-base-cased", "gpt2", "Qwen2.5-0.5B", "Model-GGUF:Q4_K_M", "gpt2@main"])
+def test_a_hub_name_without_its_organisation_gets_a_hint_and_no_request(hub, bench, tmp_path, name):
+    for arguments in [name], [bench.file(Model("<e>")), "--source", name]:
+        result = run("check", *arguments, env=hub.env, cwd=tmp_path)
+        assert_refused(result, "needs the organisation, as in google-bert/bert-base-cased")
+    assert hub.log == []
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model.safetensors", "./model", ".model", "a/b/c", "model/", "C:model"])
+def test_a_missing_path_gets_no_hint_about_the_hub(hub, bench, tmp_path, name):
+    for arguments in [name], [bench.file(Model("<e>")), "--source", name]:
+        result = run("check", *arguments, env=hub.env, cwd=tmp_path)
+        assert (result.returncode, result.stderr.endswith("no such file or folder\n")) == (2, True)
+    assert hub.log == []
