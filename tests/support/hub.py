@@ -27,7 +27,7 @@ class LoopbackServer(ThreadingHTTPServer):
         self.sent = 0
 
     def use_tls(self, folder):
-        """Before it starts. Returns the certificate, which nobody trusts unasked."""
+        """Call this before the server starts. Returns its self-signed certificate."""
         certificate, key = folder / "certificate.pem", folder / "key.pem"
         command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=hub"
         names = ["-addext", "subjectAltName=IP:127.0.0.1"]

@@ -15,7 +15,8 @@ GO_CHATML = """{{- range $i, $_ := .Messages }}
 {{- end }}"""
 
 
-# Built as DeepSeek-V3.1's is: braces within a raw string, no closer after the last answer, and a thinking prompt.
+# Like DeepSeek-V3.1's template, it has braces within a raw string, no end-of-turn token after the last answer, and a
+# thinking tag in the generation prompt.
 GO_QUOTED_BRACES = """{{ .System }}
 {{- if .Tools }}{{ range .Tools }}{{ .Function.Name }} takes
 {{ range $name, $_ := .Function.Parameters.Properties }}{{ $name }}{{ end }}{{ end }}

@@ -1,1 +1,1 @@
-"""All the reading that comes before resolving: headers, a source's files and a template's output."""
+"""File formats: GGUF headers, the files of a Hugging Face model, Ollama's manifests, and chat templates."""

@@ -1,1 +1,1 @@
-"""From a name that a user typed to the bytes that it stands for."""
+"""Resolves the name that a user typed to a model's files: on the disk, on the hub, at a URL or in Ollama's store."""

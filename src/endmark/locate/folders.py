@@ -1,4 +1,4 @@
-"""GGUF files under a folder, and the folders in which other programs keep them."""
+"""Finds the GGUF files under a folder, and the folders in which other programs cache them."""
 
 import os
 import sys
@@ -37,7 +37,7 @@ def walk(root: Path) -> Iterator[Location | tuple[str, ModelError]]:
 
 
 def cache_folders() -> list[Path]:
-    """Those of the hub's client, llama.cpp and LM Studio that exist."""
+    """The model caches of huggingface_hub, llama.cpp and LM Studio that exist on this machine."""
     from huggingface_hub import constants
 
     home, environment = Path.home(), os.environ
@@ -54,7 +54,7 @@ def cache_folders() -> list[Path]:
 
 
 def _lm_studio_folders(home: Path) -> Iterator[Path]:
-    """The default in each of its homes, and `downloadsFolder` from its settings, where `lms import` puts a model."""
+    """LM Studio's default model folders, and the `downloadsFolder` in its settings, which `lms import` uses."""
     homes = [home / ".lmstudio", home / ".cache" / "lm-studio"]
     with suppress(SourceError):
         if moved := (read_text(Folder(home), ".lmstudio-home-pointer") or "").strip():

@@ -1,4 +1,4 @@
-"""Reads the headers of a model's parts, and checks that they make one model."""
+"""Reads the GGUF headers of all parts of a model, and checks that the parts belong together."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ _MAX_READS = 3
 
 
 class HeaderReader:
-    """Quantizations of one model have one vocabulary, so the last one read is kept for the next."""
+    """Keeps the last header that it read, so that quantizations of one model share one parsed vocabulary."""
 
     def __init__(self) -> None:
         self._header: Header | None = None

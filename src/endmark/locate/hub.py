@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face hub, read through the hub client's cache and settings."""
+"""A repository on the Hugging Face hub, read with the cache and the settings of huggingface_hub."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +19,7 @@ _LARGEST_WEIGHTS = 1 << 40
 
 
 class Repository:
-    """One commit of a repository. Without a connection, whatever the cache holds of it."""
+    """One commit of a repository. If the hub is unreachable, it has only the files that are in the cache."""
 
     def __init__(self, name: str, revision: str | None, failure: type[EndmarkError], cache: str | None = None) -> None:
         self._cache = cache
@@ -42,7 +42,7 @@ class Repository:
             return None
         if self._snapshot and (cached := self.cached(file)):
             return cached
-        # The first file goes by the revision's name, which the cache must learn for use offline.
+        # Ask for the first file by the revision's name, so that the cache records its commit for offline use.
         revision = commit if self._snapshot else self.revision
         download = partial(
             hf_hub_download,
@@ -52,7 +52,7 @@ class Repository:
             cache_dir=self._cache,
             etag_timeout=deadlines.TIMEOUT_SECONDS,
         )
-        with self._explained():
+        with self._translated_errors():
             try:
                 path = Path(within(download_seconds(sizes[file]), download))
             except (DeadlineExceeded, KeyboardInterrupt, SystemExit):
@@ -86,7 +86,7 @@ class Repository:
     def _listing(self) -> tuple[str | None, dict[str, int]]:
         """The commit, and the size of each file in it."""
         try:
-            with self._explained():
+            with self._translated_errors():
                 info = self._info()
         except EndmarkError as error:
             self._snapshot = self._cached_snapshot() if _is_unreachable(error.__cause__) else None
@@ -136,18 +136,18 @@ class Repository:
         return snapshot if snapshot.is_dir() else None
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         # The client raises its own errors, OSError, ValueError, and those of whichever HTTP library it uses.
         except Exception as error:
-            raise self._failure(f"{self.name}: {self._explain(error)}") from error
+            raise self._failure(f"{self.name}: {self._describe_error(error)}") from error
 
-    def _explain(self, error: BaseException) -> str:
+    def _describe_error(self, error: BaseException) -> str:
         from huggingface_hub import errors
 
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            return self._explain(error.__cause__)
+            return self._describe_error(error.__cause__)
         if isinstance(error, DeadlineExceeded):
             return str(error)
         if isinstance(error, errors.GatedRepoError):

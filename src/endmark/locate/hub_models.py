@@ -1,4 +1,4 @@
-"""The GGUF files of a hub repository."""
+"""Finds the GGUF files of a hub repository, and picks one by a quantization tag as llama.cpp does."""
 
 import re
 from contextlib import AbstractContextManager
@@ -35,7 +35,7 @@ class HubPart(NamedTuple):
 
 @dataclass(frozen=True)
 class SmallFiles:
-    """A repository without its vocabulary files."""
+    """A view of a repository that hides its vocabulary files, which are too large to download unasked."""
 
     repository: Repository
 
@@ -60,9 +60,9 @@ class SmallFiles:
 def hub_locations(
     repository: Repository, prefix: str, file: str | None, tag: str | None, folder: str = "", one: bool = False
 ) -> list[Location]:
-    """The GGUF that a file name or a tag picks. Without them, all in `folder`, or the default if `one` is needed.
+    """The GGUF that `file` or `tag` selects. Without either, all GGUFs in `folder`, or with `one` the default.
 
-    `prefix` starts their names.
+    Each location's name starts with `prefix`.
     """
     sets = gguf_sets(name for name in repository.files if not folder or name.startswith(f"{folder}/"))
     if file is not None:
@@ -90,7 +90,10 @@ def _location(repository: Repository, prefix: str, first: str) -> Location:
 
 
 def file_for_tag(files: list[str], tag: str | None) -> str | None:
-    """`files` are sorted, and of a split model only the first part is among them."""
+    """The file that a tag such as Q4_K_M selects (`find_best_model` in llama.cpp's common/download.cpp).
+
+    `files` must be sorted, and list only the first part of a split model.
+    """
     models = [file for file in files if not _is_companion(file)]
     # `latest` is how Ollama lists a model that was pulled without a tag.
     if tag is None or tag.lower() == "latest":
@@ -117,6 +120,6 @@ def _first_with(models: list[str], tag: str) -> str | None:
     fits = re.compile(rf"(?:^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE).search
     if found := next(filter(fits, models), None):
         return found
-    # llama.cpp would give up here, on model_Q4_0.gguf or Q4_0/model.gguf. A lone such file leaves no doubt.
+    # llama.cpp finds no match in model_Q4_0.gguf or Q4_0/model.gguf. We accept such a file if it is the only one.
     loose = _with_tag(models, tag)
     return loose[0] if len(loose) == 1 else None

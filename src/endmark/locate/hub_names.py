@@ -1,4 +1,4 @@
-"""The spellings of a place on the hub: its short name, the names that other tools take, and its pages."""
+"""Parses the ways to name a model on the hub: `org/repo`, `hf://` URIs, and the URLs of its web pages."""
 
 import re
 from typing import NamedTuple
@@ -11,9 +11,9 @@ _FILE = r".+\.(?i:gguf)|(?:adapter_)?config\.json"
 _SHORT = re.compile(rf"{_REPO}(?:@{_REVISION})?(?::(?P<tag>[\w.-]+)|/(?P<path>{_FILE}))?", re.ASCII)
 _URI = re.compile(rf"(?:models/)?{_REPO}(?:@{_REVISION})?(?::(?P<tag>[\w.-]+)|/(?P<path>.*))?", re.ASCII)
 _PAGE = re.compile(rf"{_REPO}/(?P<view>tree|blob|resolve|raw)/{_REVISION}(?:/(?P<path>.*))?", re.ASCII)
-# These stand where a model's owner would.
-_NO_OWNERS = ("api/", "buckets/", "collections/", "datasets/", "spaces/")
-# A page that shows one of these means the model that it belongs to.
+# Sections of the hub's site, which appear in a URL where a model's organisation would.
+_SITE_SECTIONS = ("api/", "buckets/", "collections/", "datasets/", "spaces/")
+# The URL of a file with one of these extensions names the model that the file belongs to.
 _SOURCE_FILES = (".json", ".jinja", ".md", ".safetensors")
 
 
@@ -26,7 +26,7 @@ class HubName(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        """How the names of its files start."""
+        """The start of the names that reports give to its files."""
         return f"{self.repo}@{self.revision}" if self.revision else self.repo
 
 
@@ -42,14 +42,14 @@ def parse_address(name: str) -> HubName | None:
     """An `hf://` name, or an address on the hub's site or on the mirror, with or without its scheme."""
     scheme, _, rest = name.partition("://") if "://" in name else ("", "", name)
     if scheme.lower() == "hf":
-        match = None if rest.startswith(_NO_OWNERS) else _URI.fullmatch(rest)
+        match = None if rest.startswith(_SITE_SECTIONS) else _URI.fullmatch(rest)
         if not match:
             return None
         path = match["path"] or ""
         return _at(match["repo"], match["revision"], path, path.lower().endswith(".gguf"), match["tag"])
     path, _, query = rest.partition("#")[0].partition("?")
     inside = _inside_site(path) if scheme.lower() in ("", "http", "https") else None
-    if inside is None or inside.startswith(_NO_OWNERS):
+    if inside is None or inside.startswith(_SITE_SECTIONS):
         return None
     shown = parse_qs(query).get("show_file_info", [""])[0]
     if page := _PAGE.fullmatch(inside):

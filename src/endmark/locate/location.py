@@ -1,4 +1,4 @@
-"""Where a GGUF's bytes are, and what lies around them."""
+"""Where the files of a GGUF model are, and how the parts of a split model are named."""
 
 import os
 import re
@@ -23,16 +23,16 @@ class Stream(Protocol):
 
 
 class ModelPart(Protocol):
-    """One file of a model."""
+    """One file of a model, on this machine, on the hub or at a URL."""
 
     @property
     def name(self) -> str: ...
 
     def open(self) -> AbstractContextManager[tuple[Stream, int]]:
-        """The bytes and their number."""
+        """A stream of the file, and its size in bytes."""
 
     def fetched(self) -> "ModelPart":
-        """The same file, downloaded if there is a cache for it."""
+        """The same file, downloaded first if it is on the hub."""
 
 
 class LocalPart(NamedTuple):
@@ -59,9 +59,10 @@ class LocalPart(NamedTuple):
 @dataclass(frozen=True)
 class Location:
     name: str
-    """A name that leads back here."""
+    """A name that finds this model again when it is passed to endmark."""
     parts: tuple[ModelPart, ...]
     neighbours: Files | None = None
+    """The other files in the same folder or repository."""
     ollama: OllamaModel | None = None
     missing: str | None = None
     """The name of a part that should be there and is not."""
@@ -73,7 +74,7 @@ class Location:
 
 
 def real(path: Path) -> Path:
-    """`Path.resolve` raises on a loop of links, which is better left for opening the file to report."""
+    """The path with links resolved. Unlike `Path.resolve`, it leaves a loop of links for `open` to report."""
     return Path(os.path.realpath(path))
 
 
@@ -83,7 +84,7 @@ def has_beside(model: Path, role: str) -> bool:
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all the parts of the set that `name` is one of, or just `name`."""
+    """The names of all parts of the split model that `name` belongs to, or just `name` if it is not split."""
     split = _SPLIT_NAME.fullmatch(name)
     if not split or not 1 <= int(split["number"]) <= int(split["count"]):
         return [name]

@@ -1,4 +1,4 @@
-"""Tells what a MODEL or source argument names."""
+"""Resolves a MODEL or --source argument to the models that it names."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from endmark.models.hf_classes import EXAMPLE_HUB_NAME
 from endmark.text import listed
 
 Found: TypeAlias = Location | Files
-"""A GGUF, or a source model by itself."""
+"""A GGUF, or the files of a Hugging Face model."""
 Failure: TypeAlias = tuple[str, EndmarkError]
 
 _BARE_NAME = re.compile(r"\w[\w.-]+(?:[@:][\w.-]+)*", re.ASCII)
@@ -32,7 +32,7 @@ _SECRET_PARAMETER = re.compile(r"([?&][\w-]*(?:token|sig|key|auth|credential|pas
 
 
 def find_all(name: str, revision: str | None) -> Iterator[Found | Failure]:
-    """Every model that `name` stands for. Nothing raises: what cannot be found is given with its cause."""
+    """Every model that `name` stands for. A model that cannot be found is yielded as a Failure, and not raised."""
     try:
         yield from _find(name, revision, one=False)
     except EndmarkError as error:
@@ -52,7 +52,7 @@ def find_installed() -> Iterator[Found | Failure]:
 
 
 def find_one(name: str, revision: str | None) -> Found:
-    """The one model that `name` stands for. That is a GGUF if there is one: of a repository's many, llama.cpp's."""
+    """The one model that `name` stands for. A GGUF is preferred, and among a repository's GGUFs llama.cpp's default."""
     return only_one(name, find_with_source(name, revision)[1])
 
 
@@ -64,7 +64,7 @@ def find_with_source(name: str, revision: str | None) -> tuple[Files | None, lis
 
 
 def source_among(found: list[Found | Failure]) -> Files | None:
-    """Of all that one name stands for: the source model, if there are GGUFs too."""
+    """The Hugging Face model among `found`, but only if there are GGUFs too."""
     sources = (each for each in found if not isinstance(each, Location | tuple))
     return next(sources, None) if any(isinstance(each, Location) for each in found) else None
 
@@ -168,7 +168,7 @@ def _hub_name(name: str, failure: type[EndmarkError]) -> HubName:
             f"its name needs the organisation, as in {EXAMPLE_HUB_NAME}"
         )
     hub = parse_short_name(name)
-    # A mistyped path is not sent to the hub where it is plainly a path.
+    # If the name starts with a folder that exists, it is a mistyped path, and is not sent to the hub.
     if not hub or Path(hub.repo if hub.file else hub.repo.split("/")[0]).is_dir():
         raise failure(f"{name}: no such file or folder")
     return hub
@@ -181,13 +181,13 @@ def _may_lack_organisation(name: str) -> bool:
 
 def _on_hub(hub: HubName, revision: str | None, one: bool) -> list[Found]:
     repository = Repository(hub.repo, hub.revision or revision, ModelError)
-    # The name must lead back here, also in a command that repeats --revision.
+    # The reported name must find the same commit again, also in a suggested command that repeats --revision.
     prefix = hub.repo if hub.revision == "main" and revision is None else hub.prefix
     if hub.file in SOURCE_BESIDE_GGUFS and repository.has(hub.file):
         return [repository.named(f"{prefix}/{hub.file}")]
     ggufs = hub_locations(repository, prefix, hub.file, hub.tag, hub.folder, one)
     is_whole = not (hub.file or hub.tag or hub.folder)
-    # Many a repository of GGUFs has copies of the source's small files, and no weights for them.
+    # Many GGUF repositories include the source's config files. Only one with weights counts as a source model too.
     if ggufs and is_whole and any(map(is_weights_file, repository.children(""))) and (file := naming_file(repository)):
         return [repository.named(f"{prefix}/{file}"), *ggufs]
     return [*ggufs] or [repository]

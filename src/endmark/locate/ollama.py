@@ -1,4 +1,4 @@
-"""The models in Ollama's stores (`manifest/paths.go` and `server/images.go`)."""
+"""Finds a model by name in Ollama's stores (see `manifest/paths.go` and `server/images.go` in Ollama)."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,10 @@ _NAME_PART = re.compile(r"\w[\w.:-]*")
 
 
 def _manifests() -> dict[str, tuple[Path, Path]]:
-    """Each model's store and manifest, by its shortest name, or by the manifest's path if an earlier store has that."""
+    """The store and the manifest of each model, by its shortest name.
+
+    If an earlier store has a model of that name, the manifest's path is the key instead.
+    """
     found: dict[str, tuple[Path, Path]] = {}
     for store in stores():
         held: dict[str, Path] = {}

@@ -1,4 +1,4 @@
-"""Where Ollama keeps its models: for this user, and as a service, whose settings a user's shell does not have."""
+"""Finds Ollama's model stores: the user's own, and that of a systemd service, whose settings are in its unit."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ _UNIT_FOLDERS = (
     "/lib/systemd/system",
 )
 _USER_UNIT_FOLDER = "~/.config/systemd/user"
-# Those of Ollama's installer, of the distributions' packages, and of the snap.
+# The default stores of Ollama's installer, of Linux distributions' packages, and of the snap.
 _SERVICE_STORES = (
     "/usr/share/ollama/.ollama/models",
     "~ollama/.ollama/models",
@@ -27,7 +27,7 @@ _SERVICE_STORES = (
 
 
 def stores() -> list[Path]:
-    """The user's own first, and then those of a service that exist."""
+    """The user's own store, followed by every service's store that exists."""
     own = _expanded(os.environ.get("OLLAMA_MODELS") or "~/.ollama/models")
     named = [_store_of_unit((_USER_UNIT_FOLDER,)), _store_of_unit(_UNIT_FOLDERS), *_SERVICE_STORES]
     found = {os.path.realpath(own): own}

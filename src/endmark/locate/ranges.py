@@ -1,4 +1,4 @@
-"""Reads a file over HTTP in growing ranges, so that a header costs little more than its own size."""
+"""Reads a file by HTTP range requests of growing size, so that reading a GGUF header downloads little else."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _STATUS_MESSAGES = {
 
 
 class _TransientFailure(Exception):
-    """A failure that another attempt may not meet."""
+    """A failure that is worth a retry, such as HTTP 429 or 503."""
 
     def __init__(self, cause: str, wait: float = 0) -> None:
         super().__init__(cause)
@@ -72,7 +72,7 @@ def _next_block(chunks: Iterator[bytes]) -> bytes:
 
 
 def _client_for(url: str, stack: ExitStack) -> tuple[Any, dict[str, str]]:
-    """The hub's own client and token are for the hub alone. A redirect that leaves the origin drops the token."""
+    """An HTTP client and headers. Only the hub gets the hub token, which is dropped on a redirect to another origin."""
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -116,13 +116,15 @@ class _RangeReader:
         library = _http_library()
         for attempt in range(MAX_ATTEMPTS):
             try:
-                if self._pull() or self._request() or self._pull():
+                if self._buffer_next_block() or self._request() or self._buffer_next_block():
                     return
                 raise _TransientFailure("the reply ended early")
             except (library.TransportError, _TransientFailure) as error:
                 self.close()
                 if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                    raise ModelError(f"{self._part.name}: {error}; SSL_CERT_FILE names whom to trust") from error
+                    raise ModelError(
+                        f"{self._part.name}: {error}; set SSL_CERT_FILE to the CA certificate to trust"
+                    ) from error
                 if attempt == MAX_ATTEMPTS - 1:
                     cause = str(error) or type(error).__name__
                     raise ModelError(f"{self._part.name}: gave up after {MAX_ATTEMPTS} attempts: {cause}") from error
@@ -130,8 +132,11 @@ class _RangeReader:
             except (library.HTTPError, library.InvalidURL, UnicodeError, ConnectionError, DeadlineExceeded) as error:
                 raise ModelError(f"{self._part.name}: {error}") from error
 
-    def _pull(self) -> bool:
-        """Move the open response's next new bytes into the buffer. A server that ignores ranges repeats old ones."""
+    def _buffer_next_block(self) -> bool:
+        """Buffer the next new bytes of the open response. Returns False if it has no more.
+
+        A server that ignores ranges starts again at the beginning, so bytes that we already have are skipped.
+        """
         while chunk := within(reply_seconds(), partial(_next_block, self._chunks)):
             self._streamed += len(chunk)
             if self._streamed > self._fetched:
@@ -141,7 +146,7 @@ class _RangeReader:
         return False
 
     def _request(self) -> bool:
-        """Open the next range, as long as all before it. True if the file has nothing to give."""
+        """Request the next range, which is as long as all that came before it. Returns True if the file is empty."""
         self.close()
         wanted = f"bytes={self._fetched}-{self._fetched + max(_FIRST_RANGE, self._fetched) - 1}"
         request = self._client.build_request(

@@ -1,20 +1,20 @@
-"""Where a repair in place keeps its undo record, its journal and its scratch files: out of uploads.
+"""Where a repair in place keeps its undo record, its journal and its scratch file, so that they are never uploaded.
 
-A `target` is a model's file or a source folder, with no links in its path.
+A `target` is a GGUF or a model folder, with no symbolic links in its path.
 """
 
 import os
 import stat
 from pathlib import Path
 
-# The only place but .git that the hub's client never uploads, at any depth.
-_UNSENT = (".cache", "huggingface", "endmark")
+# Apart from .git, huggingface_hub leaves only .cache/huggingface out of uploads, at any depth.
+_RECORD_FOLDER = (".cache", "huggingface", "endmark")
 
 
 def record_path(target: Path, role: str) -> Path:
-    """The file of a role, such as `undo`, `journal` or `partial`: the one that exists, or the place for a new one."""
+    """The path of the `undo`, `journal` or `partial` file: where it exists, or else where a new one belongs."""
     folder, name = _folder_and_name(target, role)
-    # The first release kept them all beside the model.
+    # A record may also lie beside the model, where a user or an earlier release has put it.
     return folder / name if os.path.lexists(folder / name) else _record_folder(folder) / name
 
 
@@ -24,11 +24,11 @@ def new_record_path(target: Path, role: str) -> Path:
 
 
 def record_folders(target: Path) -> list[Path]:
-    """The folder for records, after those that lead to it. Empty where records must lie beside the model."""
+    """Each folder on the path to the records, outermost first. Empty if records must lie beside the model."""
     folder = folder_of(target)
     if _record_folder(folder) == folder:
         return []
-    return [folder.joinpath(*_UNSENT[:depth]) for depth in range(1, len(_UNSENT) + 1)]
+    return [folder.joinpath(*_RECORD_FOLDER[:depth]) for depth in range(1, len(_RECORD_FOLDER) + 1)]
 
 
 def folder_of(target: Path) -> Path:
@@ -44,14 +44,14 @@ def _record_folder(folder: Path) -> Path:
     path = folder
     try:
         device = folder.stat().st_dev
-        for step in _UNSENT:
+        for step in _RECORD_FOLDER:
             status = (path / step).lstat()
             # Nothing is written through a link, and a scratch copy must be on the model's own file system.
             if not stat.S_ISDIR(status.st_mode) or status.st_dev != device:
                 return folder
             path /= step
     except FileNotFoundError:
-        return folder.joinpath(*_UNSENT) if os.access(path, os.W_OK) else folder
+        return folder.joinpath(*_RECORD_FOLDER) if os.access(path, os.W_OK) else folder
     except OSError:
         return folder
     return path

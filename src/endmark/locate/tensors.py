@@ -35,7 +35,7 @@ def _read(stream: Stream, start: int, tensor: Tensor, rows: Sequence[int] | None
         stream.seek(start + tensor.offset + at)
         pieces.append(stream.read(length))
         if len(pieces[-1]) != length:
-            raise ModelError(f"the tensor {excerpt(tensor.name)} is cut off")
+            raise ModelError(f"the tensor {excerpt(tensor.name)} is truncated")
     return TensorData(tensor.shape if rows is None else (tensor.shape[0], len(rows)), tensor.type, b"".join(pieces))
 
 
@@ -73,7 +73,10 @@ class Safetensors:
             return _read(stream, start, tensor, rows)
 
     def embedding_rows(self) -> int | None:
-        """By the header alone. None where that cannot be read, as before `git lfs pull`."""
+        """The number of rows in the input embeddings.
+
+        None if the file's header is unreadable, as in a Git LFS pointer.
+        """
         with suppress(EndmarkError, LookupError, TypeError, ValueError, OverflowError):
             name = min(
                 filter(_EMBEDDING_TABLE.search, self._shards), key=lambda name: ("language" not in name, len(name))

@@ -1,4 +1,4 @@
-"""Where endmark keeps files that it can make again."""
+"""The folder in which endmark keeps files that it can regenerate."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Writes files that appear complete or not at all."""
+"""Copies bytes quickly, and writes output files that appear complete or not at all."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ _UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 @contextmanager
 def staged(target: Path, size: int, force: bool) -> Iterator[Path]:
-    """A free name beside `target`. What is put there takes the target's name if the block ends well, or vanishes."""
+    """Yield a temporary path beside `target`. It is renamed to `target` on success, and removed on failure."""
     partial = target.parent / f".endmark-{os.urandom(4).hex()}.partial"
     try:
         refuse_existing(target, force)
@@ -64,7 +64,7 @@ def copy_bytes(source: Stream, start: int, size: int, output: BinaryIO, progress
     output.flush()
     done, base = 0, output.tell()
     if size > _KERNEL_CHUNK:
-        # Reserved blocks make up for the data's shift against page boundaries, which `cp` does not have.
+        # A new header shifts the data against page boundaries, which slows the copy. Preallocating makes up for that.
         fallocate(output, _FALLOC_FL_KEEP_SIZE, base, size)
     in_kernel = hasattr(os, "copy_file_range")
     while done < size:
@@ -76,7 +76,7 @@ def copy_bytes(source: Stream, start: int, size: int, output: BinaryIO, progress
                     source.fileno(), output.fileno(), min(_KERNEL_CHUNK, size - done), start + done, base + done
                 )
             except OSError:
-                # Not every pair of file systems allows it. A real fault comes again on the plain path.
+                # Not every pair of file systems supports it. A real I/O error will recur in the plain copy.
                 copied = 0
             in_kernel = copied > 0
         elif not (copied := output.write(source.read(min(_CHUNK, size - done)))):

@@ -1,4 +1,7 @@
-"""Writes and removes the files that a repair in place keeps for a model's file or a source folder, durably."""
+"""Crash-safe file operations for the undo record, the journal and the scratch file of a repair in place.
+
+A `target` is a GGUF or a model folder. A `role` says which of its files is meant: `undo`, `journal` or `partial`.
+"""
 
 import os
 import stat
@@ -14,7 +17,7 @@ _GIT_IGNORE = ".gitignore"
 
 
 def write_durably(target: Path, role: str, data: bytes) -> None:
-    """Once this returns, the file is whole on the disk; until then the old one stands."""
+    """Replace the file atomically. Once this returns, the new content has been flushed to the disk."""
     scratch, path = scratch_path(target), record_path(target, role)
     try:
         with create_like(target, scratch) as file:
@@ -26,8 +29,8 @@ def write_durably(target: Path, role: str, data: bytes) -> None:
     sync_folder(path.parent)
 
 
-def mark(target: Path, role: str) -> None:
-    """Make the file empty. Beside an existing record that takes no space, so it works on a full disk."""
+def write_empty(target: Path, role: str) -> None:
+    """Create or empty the file. In the undo record's folder that needs no space, so it works on a full disk."""
     path = record_path(target, role)
     if not path.exists():
         path = record_path(target, "undo").with_name(path.name)
@@ -51,12 +54,15 @@ def set_aside(target: Path, role: str) -> Path:
 
 
 def move_out_of_uploads(target: Path, role: str) -> None:
-    """For a file that lies beside the model. One rename, so it is always in one of its places."""
-    path, unsent = record_path(target, role), new_record_path(target, role)
-    if os.path.lexists(path) and not os.path.lexists(unsent):
+    """If the file lies beside the model, move it to the folder for records, which is never uploaded.
+
+    This is a single rename, so a crash leaves the file in one place or the other.
+    """
+    path, in_record_folder = record_path(target, role), new_record_path(target, role)
+    if os.path.lexists(path) and not os.path.lexists(in_record_folder):
         _make_folders(target)
-        path.replace(unsent)
-        sync_folder(unsent.parent)
+        path.replace(in_record_folder)
+        sync_folder(in_record_folder.parent)
         sync_folder(path.parent)
 
 
@@ -65,8 +71,8 @@ def scratch_path(target: Path) -> Path:
     return new_record_path(target, "partial")
 
 
-def tidy(target: Path) -> None:
-    """Remove scratch that a killed process left, and the folders for records if they hold none."""
+def clean_up(target: Path) -> None:
+    """Remove any scratch file that a killed process left, and the folders for records if they are empty."""
     while os.path.lexists(scratch := record_path(target, "partial")):
         scratch.unlink()
     folders = record_folders(target)
@@ -79,14 +85,17 @@ def tidy(target: Path) -> None:
 
 
 def _make_folders(target: Path) -> None:
-    """With the mode and owner of the model's own folder, so that whoever may repair the model may also undo."""
+    """Create the folders for records with the mode and owner of the model's folder.
+
+    Whoever may repair the model can then also undo the repair.
+    """
     folders, status = record_folders(target), folder_of(target).stat()
     if not folders:
         return
     for folder in folders:
         if not folder.exists():
             folder.mkdir()
-            _hand_over(folder, status)
+            _copy_owner(folder, status)
             with suppress(PermissionError):  # Not every file system has modes.
                 folder.chmod(stat.S_IMODE(status.st_mode))
             sync_folder(folder.parent)
@@ -96,16 +105,16 @@ def _make_folders(target: Path) -> None:
 
 
 def create_like(target: Path, path: Path) -> BinaryIO:
-    """A new file that is no more readable than the target, and has its owner where we may say so."""
+    """Create a file that is no more readable than the target, with the target's owner if we may set it."""
     path.unlink(missing_ok=True)
     status = target.stat()
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     descriptor = os.open(path, flags, status.st_mode & 0o666)
-    _hand_over(descriptor, status)
+    _copy_owner(descriptor, status)
     return os.fdopen(descriptor, "wb")
 
 
-def _hand_over(created: Path | int, like: os.stat_result) -> None:
+def _copy_owner(created: Path | int, like: os.stat_result) -> None:
     if sys.platform != "win32":
         with suppress(PermissionError):
             os.chown(created, like.st_uid, like.st_gid)
@@ -118,7 +127,7 @@ def sync(file: BinaryIO) -> None:
         import fcntl
 
         with suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # There fsync stops at the drive's cache.
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # On macOS, fsync does not flush the drive's cache.
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Decides whether a file may be changed in place, and keeps others off it meanwhile."""
+"""Decides whether a file may be changed in place, and keeps other processes away from it during the change."""
 
 import os
 import re
@@ -35,7 +35,10 @@ def refuse_unsafe(given: Path) -> None:
 
 @contextmanager
 def lock_folder_of(target: Path) -> Iterator[None]:
-    """Waits for any other repair in the folder. A lock on the file itself would not outlast its replacement."""
+    """Take the lock on the target's folder, waiting for any other repair in it.
+
+    A lock on the file itself would be lost when the file is replaced by a rename.
+    """
     if sys.platform == "win32":
         while True:
             with suppress(FileExistsError):
@@ -56,10 +59,10 @@ def lock_folder_of(target: Path) -> Iterator[None]:
 
 @contextmanager
 def opened_alone(model: Path) -> Iterator[tuple[BinaryIO, bool]]:
-    """The file, unbuffered and writable, unless another process is known to have it open or mapped.
+    """Open the file for unbuffered writing, unless another process is known to have it open or memory-mapped.
 
-    With it comes whether it is certain that none has. Only a lease tells: a search of processes misses other users',
-    and outside Linux every file that is only mapped.
+    Also yields whether it is certain that no other process has. Only a Linux file lease gives that certainty. A search
+    of the processes misses those of other users, and outside Linux it misses files that are only mapped.
     """
     with model.open("r+b", buffering=0) as file:
         leased = _lease(file)
@@ -69,7 +72,10 @@ def opened_alone(model: Path) -> Iterator[tuple[BinaryIO, bool]]:
 
 
 def _lease(file: BinaryIO) -> bool | None:
-    """None where the system will not say. While a lease is held, whoever opens the file waits."""
+    """Try to take a write lease, which makes any other process that opens the file wait.
+
+    Returns False if the file is open elsewhere, and None where the system has no leases.
+    """
     if sys.platform != "linux":
         return None
     import fcntl

@@ -104,10 +104,10 @@ def test_reads_no_byte_past_the_tensor_table(tmp_path):
     assert stream.tell() == header.table_end <= header.data_start < len(data)
 
 
-def test_every_cut_is_refused(tmp_path):
+def test_a_file_truncated_at_any_point_is_refused(tmp_path):
     data = never_stops().write(tmp_path / "model.gguf").read_bytes()
     for length in [*range(1, len(data), 7), len(data) - 1]:
-        with pytest.raises(ModelError, match="cut off"):
+        with pytest.raises(ModelError, match="truncated"):
             parse(data[:length])
 
 

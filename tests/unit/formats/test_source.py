@@ -8,18 +8,21 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import endmark
+from endmark.formats.hf.conversion import predict_metadata
+from endmark.formats.hf.files import Folder
+from endmark.formats.hf.source import read_source
 from support.bench import found
-from support.headers import BYTE_LEVEL, Model, chatml, healthy_chat, never_stops
+from support.headers import BYTE_LEVEL, CONTROL, USER_DEFINED, Model, chatml, healthy_chat, never_stops
 from support.sources import generation, serialized, write_json
 
 NAMES = ["<a>", "<b>", "<c>", "<d>"]
-ENDS = st.lists(st.sampled_from(NAMES), max_size=3)
+ADDED_TOKENS = st.lists(st.sampled_from(NAMES), max_size=3)
 
 
 @st.composite
 def post_processors(draw):
     specials = [(name, number) for number, name in enumerate(NAMES)]
-    before, between, after = draw(ENDS), draw(ENDS), draw(ENDS)
+    before, between, after = draw(ADDED_TOKENS), draw(ADDED_TOKENS), draw(ADDED_TOKENS)
     single, pair = [*before, "$A", *after], [*before, "$A", *between, "$B:1", *after]
     processor = draw(
         st.sampled_from(
@@ -34,7 +37,7 @@ def post_processors(draw):
 
 
 @given(post_processors())
-def test_wrapping_equals_what_tokenizers_encodes(tmp_path_factory, processor):
+def test_added_special_tokens_equal_what_tokenizers_adds(tmp_path_factory, processor):
     folder = tmp_path_factory.mktemp("source")
     tokenizer = Tokenizer(models.WordLevel({text: n for n, text in enumerate([*NAMES, "A", "B"])}, unk_token="<a>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -53,14 +56,14 @@ def test_one_name_may_stand_for_several_ids(bench):
     assert bench.contract(model, source=bench.source(model, post=post)).suffix == model.ids("<x>", "<y>")
 
 
-def test_the_post_processor_outranks_the_flags(bench):
+def test_the_post_processor_outranks_add_bos_token_and_add_eos_token(bench):
     model = Model("<s>", "<e>", pooling=1)
     source = bench.source(model, single="$A <e>", add_bos_token=True, add_eos_token=False, bos_token="<s>")
     contract = bench.contract(model, source=source)
     assert (contract.prefix, contract.suffix) == ((), model.ids("<e>"))
 
 
-def test_without_tokenizer_json_the_flags_count(bench):
+def test_without_tokenizer_json_add_bos_token_and_add_eos_token_decide(bench):
     model = Model(tokenizer="llama", pooling=3, add_bos=False)
     names = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True, "add_eos_token": True}
     contract = bench.contract(model, source=bench.source(model, files={"tokenizer.json": None}, **names))
@@ -87,7 +90,7 @@ def test_berts_class_builds_its_own_post_processor(tmp_path):
         (generation(260) | {"config.json": {"eos_token_id": 261}}, [260]),
     ],
 )
-def test_end_ids(bench, files, expected):
+def test_eos_token_id_in_the_configs(bench, files, expected):
     model = Model("<e>", "<x>", "<y>", eos="<e>")
     assert bench.contract(model, source=bench.source(model, files=files)).stop == (259, *expected)
 
@@ -199,7 +202,7 @@ def test_another_models_source_is_refused(bench):
         bench.errors(never_stops(), source=bench.source(another_vocabulary()))
 
 
-def test_filler_renamed_tokens_and_wordpiece_spelling_still_match(bench):
+def test_padding_tokens_renamed_tokens_and_converted_wordpiece_still_match(bench):
     padded = never_stops()
     padded.tokens += [f"[PAD{n}]" for n in range(262, 400)]
     padded.types += [5] * 138
@@ -267,3 +270,13 @@ def test_what_conversion_will_lose(bench):
     assert findings(bench.source(model, single="$A <e>", add_eos_token=True, **embedder)) == {}
     several = bench.source(model, single="$A <x> <e>", add_eos_token=True, dense=1, **embedder)
     assert findings(several) == {"suffix-wrong": "warning", "dense-dropped": "warning"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("<unused7>", CONTROL), ("<mask>", CONTROL), ("<|x|>", CONTROL), ("<think>", USER_DEFINED)]
+)
+def test_an_added_token_has_one_predicted_type(bench, text, expected):
+    model = Model((text, USER_DEFINED))
+    source = read_source(Folder(bench.source(model)))
+    vocabularies = predict_metadata(source).vocabulary, source.tokenizer.vocabulary
+    assert [vocabulary.type(model[text]) for vocabulary in vocabularies] == [expected] * 2

@@ -32,7 +32,7 @@ def bare():
         '{{ . | printf "%s" }}{{ `<|fertig|>` }}{{ end }}{{ end }}',
     ],
 )
-def test_the_go_template_names_the_end(store, template):
+def test_the_end_of_turn_token_is_found_in_the_go_template(store, template):
     write_ollama_model(store, "m", bare(), template=template)
     report = endmark.check("ollama:m")
     assert (found(report, "error"), report.findings[0].engines[0]) == ({"stop-missing": "error"}, "ollama")
@@ -54,15 +54,15 @@ def test_go_is_rendered_as_go():
     assert rendered.split("|")[1:] == list(GO_CONSTRUCTS.values())
 
 
-def test_a_template_that_stops_where_the_response_starts_shows_no_end(store):
+def test_a_template_that_stops_where_the_response_starts_has_no_end_of_turn_token(store):
     template = "<|im_start|>user\n{{ .Prompt }}<|im_end|>\n<|im_start|>assistant\n"
     for name, ending in ("a", ""), ("b", "{{ .Response }}"):
         write_ollama_model(store, name, healthy_chat(), template=template + ending)
-        # It closes no earlier answer either, unlike the GGUF's.
+        # Unlike the GGUF's template, it writes no end-of-turn token after earlier answers either.
         assert [finding.rule for finding in endmark.check(f"ollama:{name}").findings] == ["template-differs"]
 
 
-def test_a_stop_parameter_covers_it(store):
+def test_a_stop_parameter_makes_up_for_a_missing_stop_token(store):
     write_ollama_model(store, "m", never_stops(), template=GO_CHATML, params={"stop": ["<|fertig|>", "User:"]})
     assert endmark.check("ollama:m").ok
     assert not endmark.check("ollama:m", engines=["llama.cpp"]).ok

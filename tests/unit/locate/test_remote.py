@@ -88,7 +88,7 @@ def test_addresses(monkeypatch, site, rest, meant):
         "ftp://hf.co/org/repo",
     ],
 )
-def test_what_is_no_model_on_the_hub(name):
+def test_urls_that_do_not_name_a_model_on_the_hub(name):
     assert parse_address(name) is None
 
 
@@ -210,7 +210,7 @@ def test_fix_downloads_once_and_the_cache_is_used_after(hub, large, tmp_path):
     assert changed_keys(large, tmp_path / "b.gguf") == {"eot_token_id": 261}
 
 
-def test_the_token_goes_to_the_hub_alone(hub, large):
+def test_the_hub_token_is_sent_only_to_the_hub(hub, large):
     hub.gated.add("org/repo")
     with LoopbackServer() as storage:
         storage.answer = lambda request: ranged(request, large.read_bytes())
@@ -231,7 +231,7 @@ def server(large, monkeypatch, tmp_path):
         yield server
 
 
-def cut_short(request, data):
+def truncated_reply(request, data):
     status, headers, body = ranged(request, data)
     return status, headers | {"Content-Length": len(body)}, body[: len(body) // 2]
 
@@ -243,10 +243,10 @@ def cut_short(request, data):
         lambda *_: (503, {"Retry-After": "Fri, 31 Dec 1999 23:59:59 GMT"}, b""),
         lambda *_: (307, {"Location": "/elsewhere.gguf"}, b""),
         lambda request, data: (200, {"ETag": ranged(request, data)[1]["ETag"]}, data),
-        cut_short,
+        truncated_reply,
     ],
 )
-def test_passing_faults(server, large, tmp_path, fault):
+def test_transient_failures_are_retried(server, large, tmp_path, fault):
     server.answer = lambda request: (fault if len(server.log) % 2 else ranged)(request, server.data)
     endmark.fix(server.model, output=tmp_path / "out.gguf")
     assert changed_keys(large, tmp_path / "out.gguf") == {"eot_token_id": 261}
@@ -254,7 +254,7 @@ def test_passing_faults(server, large, tmp_path, fault):
 
 
 @pytest.mark.parametrize(("code", "requests"), [(401, 1), (403, 1), (404, 1), (429, 4), (500, 4)])
-def test_lasting_faults(server, code, requests):
+def test_permanent_failures_are_reported(server, code, requests):
     server.answer = lambda _: (code, {}, b"")
     with pytest.raises(endmark.EndmarkError, match=f"HTTP {code}"):
         endmark.check(server.model)
@@ -288,7 +288,7 @@ def trickling(head, body, size, pause):
     ],
     ids=["the file", "the reply's own header", "the framing"],
 )
-def test_a_server_that_drips(server, monkeypatch, head):
+def test_a_server_that_trickles_bytes_is_given_up(server, monkeypatch, head):
     monkeypatch.setattr(deadlines, "TIMEOUT_SECONDS", 0.3)
     body = server.data if head.endswith(b"\n") else b"x" * 9999
     server.answer = trickling(head, body, 1, 0.01)

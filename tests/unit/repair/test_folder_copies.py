@@ -107,7 +107,7 @@ class TestForce:
         (path := tmp_path / "out" / stale).parent.mkdir(parents=True)
         path.write_text("{}")
         before = everything_in(tmp_path)
-        assert_refused(run("fix", folder, "-o", tmp_path / "out", "--force"), f"{stale} is no part of this model")
+        assert_refused(run("fix", folder, "-o", tmp_path / "out", "--force"), f"{stale} is not part of this model")
         assert everything_in(tmp_path) == before
 
     def test_an_earlier_copy_and_the_users_notes(self, folder, tmp_path):

@@ -1,4 +1,4 @@
-"""Repair in place, undo, and every way in which they can be cut short."""
+"""Repair in place, undo, and every way in which they can be interrupted."""
 
 import errno
 import hashlib
@@ -105,7 +105,7 @@ def without_flushing(monkeypatch):
 
 @pytest.mark.usefixtures("without_flushing")
 @pytest.mark.parametrize("alignment", [8, 32, 64, 8192])
-def test_any_slack_is_taken_up(tmp_path, alignment):
+def test_the_padding_key_fills_a_gap_of_any_size(tmp_path, alignment):
     tensors = read_tensors(healthy_chat(tensors=["a"]).write(tmp_path / "model.gguf"))
     for length in range(1, min(alignment, 32) + 2):
         source = healthy_chat(tokenizer="t5", add_eos=False, eot=99, eom=99, name="x" * length, tensors=["a"])
@@ -187,7 +187,7 @@ def test_an_undo_without_space_leaves_the_file_as_it_was(model, monkeypatch):
     ("damage", "cause"),
     [(lambda data: data[:-1], "damaged"), (lambda data: data.replace(b"undo 1", b"undo 2"), "later format")],
 )
-def test_a_record_that_cannot_be_trusted(model, damage, cause):
+def test_undo_refuses_a_damaged_or_newer_record(model, damage, cause):
     endmark.fix(model, in_place=True)
     record = record_path(model, "undo")
     record.write_bytes(damage(record.read_bytes()))
@@ -233,7 +233,7 @@ def test_records_stay_out_of_uploads_and_out_of_git(model):
     assert subprocess.check_output([*git, "status", "--porcelain", "-uall"]) == b"?? model.gguf\n"
 
 
-def test_undo_leaves_what_is_not_its_own(model):
+def test_undo_leaves_other_files_in_the_cache_folder(model):
     other = Path(shutil.copy(model, model.with_name("other.gguf")))
     download = model.parent / ".cache" / "huggingface" / "download"
     download.mkdir(parents=True)
@@ -247,7 +247,7 @@ def test_undo_leaves_what_is_not_its_own(model):
 
 @linux_only
 @pytest.mark.parametrize("obstacle", ["link", "file"])
-def test_nothing_is_written_through_a_cache_folder_that_is_none(model, tmp_path, obstacle):
+def test_records_go_beside_the_model_if_dot_cache_is_a_link_or_a_file(model, tmp_path, obstacle):
     (tmp_path / "elsewhere").mkdir()
     cache = model.with_name(".cache")
     cache.symlink_to(tmp_path / "elsewhere") if obstacle == "link" else cache.touch()
@@ -263,13 +263,13 @@ def test_a_folder_has_records_of_its_own(model):
     assert (record_path(model.parent, "undo").read_bytes(), uploaded(model.parent)) == (b"record", ["model.gguf"])
     assert not record_path(model, "undo").exists()
     durable_io.remove(model.parent, "undo")
-    durable_io.tidy(model.parent)
+    durable_io.clean_up(model.parent)
     assert_restored(model)
 
 
 @pytest.mark.parametrize("then", [[], ["--in-place"], ["--in-place", "--set", "eom=<|im_start|>"]])
 @pytest.mark.parametrize("left", ["repaired", "interrupted"])
-def test_what_the_first_release_left_beside_a_model(model, left, then):
+def test_records_that_the_first_release_wrote_still_open(model, left, then):
     """Written by commit eaa7dfd. The interrupted repair was killed once it had made room for the header."""
     stored = Path(__file__).parents[2] / "data" / "undo-1"
     shutil.copy(stored / "original.bin", original(model))
@@ -479,7 +479,7 @@ def test_where_there_are_no_leases_processes_are_searched(model, monkeypatch):
 
 
 @linux_only
-def test_where_use_cannot_be_known_a_mapped_file_keeps_its_bytes(model, monkeypatch):
+def test_without_leases_a_memory_mapped_file_keeps_its_bytes(model, monkeypatch):
     endmark.fix(model, in_place=True)  # From now on a new header fits.
     monkeypatch.setattr(guards, "_lease", lambda _: None)
     monkeypatch.setattr(guards, "_is_seen_open", lambda _: False)
@@ -492,7 +492,7 @@ def test_where_use_cannot_be_known_a_mapped_file_keeps_its_bytes(model, monkeypa
 
 
 @linux_only
-def test_a_reader_that_comes_mid_repair_waits_and_kills_nobody(model, monkeypatch):
+def test_a_process_that_opens_the_file_during_a_repair_waits_for_it(model, monkeypatch):
     readers, sync = [], splice.sync
 
     def open_meanwhile(file):

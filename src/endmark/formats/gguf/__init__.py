@@ -1,1 +1,1 @@
-"""GGUF headers: bytes in, bytes out, and the metadata that they hold."""
+"""Reads and writes GGUF headers, and gives typed access to their metadata."""

@@ -81,7 +81,7 @@ class _Reader:
         if not MAGIC.startswith(start[:4]):
             raise self._error(f"not a GGUF file: it starts with {start[:4]!r}")
         if len(start) < PREAMBLE_SIZE:
-            raise self._cut_off()
+            raise self._truncated()
         self._order = ">" if start[4:6] == b"\0\0" else "<"
         version, tensor_count, key_count = struct.unpack_from(self._order + "IQQ", start, 4)
         if version not in (2, 3):
@@ -136,13 +136,13 @@ class _Reader:
         needed = data_start + last.offset + (1 if last.size is None else last.size)
         if needed > self._size:
             raise self._error(
-                f"cut off in the tensor data: it has {self._size:,} bytes of {needed:,}; download it again"
+                f"truncated in the tensor data: it has {self._size:,} bytes of {needed:,}; download it again"
             )
 
     def _require(self, count: int, what: str, smallest: int, limit: int) -> None:
         if count * smallest > self._size - self._offset:
             raise self._error(
-                f"cut off or damaged: {self._place} claims {count:,} {what}, "
+                f"truncated or damaged: {self._place} claims {count:,} {what}, "
                 f"an impossible count for a file of {self._size:,} bytes"
             )
         if count > limit:
@@ -168,12 +168,12 @@ class _Reader:
 
     def _take(self, size: int) -> bytes:
         if self._offset + size > self._size:
-            raise self._cut_off()
+            raise self._truncated()
         if self._offset + size > MAX_HEADER_BYTES:
             raise self._error(f"{self._place} takes the header past the limit of {MAX_HEADER_BYTES >> 20} MiB")
         data = self._stream.read(size)
         if len(data) != size:
-            raise self._cut_off()
+            raise self._truncated()
         self._offset += size
         self._taken.append(data)
         return data
@@ -182,8 +182,8 @@ class _Reader:
         taken, self._taken = self._taken, []
         return tuple(taken)
 
-    def _cut_off(self) -> ModelError:
-        return self._error(f"cut off or damaged: {self._place} runs past the end at {self._size:,} bytes")
+    def _truncated(self) -> ModelError:
+        return self._error(f"truncated or damaged: {self._place} runs past the end at {self._size:,} bytes")
 
     def _error(self, cause: str) -> ModelError:
         return ModelError(f"{self._name}: {cause}")

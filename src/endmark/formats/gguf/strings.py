@@ -1,4 +1,4 @@
-"""Arrays of strings, which are nearly all of a header and nearly all the time spent reading one."""
+"""GGUF arrays of strings, such as tokens and merges. They make up nearly all of a header."""
 
 import struct
 from collections import deque
@@ -51,9 +51,10 @@ class Strings:
 
 
 def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, split: bool) -> Strings:
-    """Read `count` strings in large pieces, and not one byte after them.
+    """Read `count` strings in large pieces, without reading past the last one.
 
-    Every string still to come has a length field, so that many bytes can always be taken.
+    Each remaining string has at least its length field, so it is always safe to `take` that many bytes. With `split`,
+    the items are extracted in the same pass.
     """
     length_at = struct.Struct(order + "Q").unpack_from
     pieces: list[bytes] = []

@@ -1,4 +1,4 @@
-"""Encodes an edited header. Whatever the edits do not name keeps its bytes and its place."""
+"""Encodes an edited GGUF header. Every key that is not edited keeps its bytes and its position."""
 
 from collections.abc import Iterable, Sequence
 from math import lcm
@@ -26,7 +26,10 @@ def encode_header(header: Header, edits: Iterable[Edit]) -> list[bytes]:
 
 
 def encode_to_fit(header: Header, edits: Sequence[Edit], block: int) -> bytes:
-    """A header as long as the old one, or longer by whole blocks. No gap may precede the data, so a key fills it."""
+    """Encode a header for a repair in place: as long as the old one, or longer by whole file system blocks.
+
+    GGUF allows no gap before the tensor data, so the key `endmark.pad` takes up the slack.
+    """
     *pieces, padding = encode_header(header, [*edits, Edit(FILLER, None, "")])
     size = sum(map(len, pieces))
     if size + len(padding) == header.data_start or header.file_size == header.data_start:

@@ -1,1 +1,1 @@
-"""The small files of a source model, as transformers and sentence-transformers read them."""
+"""The config and tokenizer files of a Hugging Face model, as transformers and sentence-transformers read them."""

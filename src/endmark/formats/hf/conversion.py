@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
 
 _ID_KEYS = {"bos": keys.BOS, "eos": keys.EOS, "unk": keys.UNK, "sep": keys.SEP, "pad": keys.PAD}
-_STAND_INS = {"bos": "cls", "eos": "sep"}
+_FALLBACK_ROLES = {"bos": "cls", "eos": "sep"}
 
 
 def predict_metadata(source: "Source") -> Metadata:
@@ -25,12 +25,12 @@ def predict_metadata(source: "Source") -> Metadata:
         keys.TOKENIZER_MODEL: string(GGUF_TOKENIZER_MODELS.get(source.tokens.model_type, DEFAULT_GGUF_TOKENIZER_MODEL)),
     }
     for role, key in _ID_KEYS.items():
-        text = source.tokens.text_of(role) or source.tokens.text_of(_STAND_INS.get(role, role))
+        text = source.tokens.text_of(role) or source.tokens.text_of(_FALLBACK_ROLES.get(role, role))
         if text and (token := vocabulary.find(text)) is not None:
             values[key] = uint32(token)
     if keys.EOS not in values and len(source.ends.usual) == 1 and source.ends.usual[0] in vocabulary:
         values[keys.EOS] = uint32(source.ends.usual[0])
-    _add_wrapping(source, values)
+    _add_bos_and_eos_keys(source, values)
     if source.pooling and source.pooling.name in keys.POOLING_NAMES:
         values[f"{architecture}.pooling_type"] = uint32(keys.POOLING_NAMES.index(source.pooling.name))
     for name, template in source.templates.items():
@@ -38,22 +38,22 @@ def predict_metadata(source: "Source") -> Metadata:
     return Metadata(values, vocabulary)
 
 
-def _add_wrapping(source: "Source", values: dict[str, Value]) -> None:
-    """Only the outermost token at each end survives, and the last one displaces the EOS."""
-    wrapping = source.wrapping
-    if wrapping.prefix is not None:
-        values[keys.ADD_BOS] = boolean(bool(wrapping.prefix))
-    if wrapping.prefix and (first := wrapping.prefix[0].id) is not None:
+def _add_bos_and_eos_keys(source: "Source", values: dict[str, Value]) -> None:
+    """A GGUF keeps only the first added token, as BOS, and the last, as EOS. The former EOS then becomes EOT."""
+    added = source.wrapping
+    if added.prefix is not None:
+        values[keys.ADD_BOS] = boolean(bool(added.prefix))
+    if added.prefix and (first := added.prefix[0].id) is not None:
         values[keys.BOS] = uint32(first)
-    if wrapping.suffix is not None:
-        values[keys.ADD_EOS] = boolean(bool(wrapping.suffix))
-    if wrapping.suffix and (last := wrapping.suffix[-1].id) is not None:
+    if added.suffix is not None:
+        values[keys.ADD_EOS] = boolean(bool(added.suffix))
+    if added.suffix and (last := added.suffix[-1].id) is not None:
         if values.get(keys.EOS, uint32(last)) != uint32(last):
             values[keys.EOT] = values[keys.EOS]
         values[keys.EOS] = uint32(last)
-        if wrapping.pair:
+        if added.pair:
             values.setdefault(keys.SEP, uint32(last))
-            values[keys.ADD_SEP] = boolean(wrapping.pair.index("B") - wrapping.pair.index("A") > 2)
+            values[keys.ADD_SEP] = boolean(added.pair.index("B") - added.pair.index("A") > 2)
 
 
 def _vocabulary(source: "Source") -> Vocabulary:

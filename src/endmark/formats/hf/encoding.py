@@ -1,4 +1,8 @@
-"""How sentence-transformers prepares a source's text, and where it cuts it."""
+"""The settings by which sentence-transformers prepares and truncates a text before it is tokenized.
+
+These are settings as the files state them. To ask whether a source lowercases text or strips accents in effect, use
+`Source.tokenizer.lowercases` and `.strips_accents`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +17,7 @@ _NO_LENGTH_LIMIT = 1 << 31
 
 @dataclass(frozen=True)
 class BertNormalizer:
-    """Its settings, under the names that `tokenizers` gives them."""
+    """The arguments of `tokenizers.normalizers.BertNormalizer`."""
 
     lowercase: bool
     strip_accents: bool | None
@@ -25,8 +29,9 @@ class Encoding(NamedTuple):
     lengths: Mapping[str, int]
     """What takes the place of `max_length` for a `query` or a `document`."""
     cuts_start: bool
+    """Whether `truncation_side` is left."""
     lowercases: bool
-    """Before the tokenizer, whatever that does itself."""
+    """The Transformer module's `do_lower_case`, which is applied before the tokenizer's own normalizer."""
     normalizer: BertNormalizer | None
 
 

@@ -1,4 +1,4 @@
-"""Where a source's files come from, and JSON that names its file and field when it is wrong."""
+"""Access to the files of a Hugging Face model, and a JSON reader whose errors name the file and the field."""
 
 import json
 import os
@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 128 << 20
 MAX_VALUES = 8_000_000
 
 # Any one of these JSON files makes a folder a source model.
-_SIGNS = ("tokenizer", "tokenizer_config", "config", "generation_config", "special_tokens_map", "modules")
+_MODEL_FILE_STEMS = ("tokenizer", "tokenizer_config", "config", "generation_config", "special_tokens_map", "modules")
 _T = TypeVar("_T")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "a number"}
 
@@ -31,7 +31,7 @@ class Files(Protocol):
         """A local copy of `file`, or None if there is no such file."""
 
     def has(self, file: str) -> bool:
-        """Without fetching it."""
+        """Whether the file exists. This does not download it."""
 
     def children(self, folder: str) -> list[str]: ...
 
@@ -40,7 +40,7 @@ class Files(Protocol):
 class Folder:
     root: Path
     named_by: str = ""
-    """A file of it, which tells it from the GGUFs that it also holds."""
+    """The config file by which the user named the model, to tell it from GGUFs in the same folder."""
 
     @property
     def name(self) -> str:
@@ -59,7 +59,7 @@ class Folder:
 
 @dataclass(frozen=True)
 class Node:
-    """A place in a JSON file. An absent field and null both have the value None."""
+    """A value in a JSON file, with its path for error messages. An absent field and null both have the value None."""
 
     value: Any
     file: str
@@ -108,7 +108,7 @@ class Node:
 
 
 def has_source_files(files: Files) -> bool:
-    return any(files.path(f"{stem}.json") for stem in _SIGNS)
+    return any(files.path(f"{stem}.json") for stem in _MODEL_FILE_STEMS)
 
 
 def read_bytes(files: Files, file: str, size: int = -1) -> bytes | None:

@@ -1,4 +1,4 @@
-"""Ties a source's tokens to a GGUF's, by text."""
+"""Matches the tokens of a source model to those of a GGUF by their text, and tells if the vocabularies differ."""
 
 import re
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # Fine-tunes rename or add a few tokens; another model's vocabulary differs nearly everywhere.
 TOLERATED_SHARE = 0.02
-_FILLER = re.compile(r"\[PAD\d+\]")
+_PADDING_TOKEN = re.compile(r"\[PAD\d+\]")
 
 
 class MatchedSource(NamedTuple):
@@ -21,7 +21,10 @@ class MatchedSource(NamedTuple):
     source: "Source"
     vocabulary: Vocabulary
     named: bool
-    """Whether the user named it. One that only lies beside the GGUF never changes its kind."""
+    """Whether the user named it with --source.
+
+    One that was only found beside the GGUF never changes the model's kind.
+    """
 
     def by_text(self, text: str | None) -> int | None:
         return None if text is None else self.token(SourceToken(self.source.tokens.ids.get(text), text))
@@ -33,7 +36,7 @@ class MatchedSource(NamedTuple):
         token, text = wanted
         if token is not None and token in self.vocabulary:
             held = self.vocabulary.text(token)
-            if text is None or _same(text, held) or _FILLER.fullmatch(held):
+            if text is None or _same(text, held) or _PADDING_TOKEN.fullmatch(held):
                 return token
         return None if text is None else self.vocabulary.find(text)
 
@@ -43,25 +46,26 @@ class MatchedSource(NamedTuple):
         if token is None:
             return False
         tokens = self.source.tokens
-        added_marker = source_id in tokens.added and not self.vocabulary.is_plain_text(token)
-        return self.vocabulary.is_control(token) or tokens.added.get(source_id, False) or added_marker
+        is_added_special = source_id in tokens.added and not self.vocabulary.is_plain_text(token)
+        return self.vocabulary.is_control(token) or tokens.added.get(source_id, False) or is_added_special
 
 
 def vocabulary_mismatch(source: "Source", vocabulary: Vocabulary, rows: int = 0) -> str | None:
     """Why `source` cannot be the origin of `vocabulary`, or None if it can.
 
-    Where there are more `rows` of embeddings or more types than tokens, the last tokens were lost.
+    If the GGUF has more embedding `rows` or token types than tokens, its token list was truncated. The missing
+    tokens then do not count as differences.
     """
     tokens, lost = source.tokens, range(len(vocabulary), max(rows, len(vocabulary.types)))
     if not len(vocabulary) and not (lost and tokens.complete):
         return None
     if not tokens.complete:
         return _partial_mismatch(source, vocabulary)
-    spelled = source.tokenizer.vocabulary.tokens if source.tokenizer.vocabulary else ()
-    suspects = [token for token, (a, b) in enumerate(zip(spelled, vocabulary.tokens, strict=False)) if a != b]
-    suspects += range(len(vocabulary), len(spelled))
+    expected = source.tokenizer.vocabulary.tokens if source.tokenizer.vocabulary else ()
+    suspects = [token for token, (a, b) in enumerate(zip(expected, vocabulary.tokens, strict=False)) if a != b]
+    suspects += range(len(vocabulary), len(expected))
     ordinary = (token for token in suspects if token in tokens.texts and token not in tokens.added)
-    differing = [t for t in ordinary if t not in lost and not _holds(vocabulary, t, tokens.texts[t])]
+    differing = [t for t in ordinary if t not in lost and not _has_at_id(vocabulary, t, tokens.texts[t])]
     unknown = sum(
         vocabulary.type(token) == TokenType.NORMAL and vocabulary.is_plain_text(token)
         for token in range(len(vocabulary))
@@ -73,21 +77,23 @@ def vocabulary_mismatch(source: "Source", vocabulary: Vocabulary, rows: int = 0)
     if not differing or (first := min(differing)) not in vocabulary:
         return sizes
     theirs, ours = excerpt(tokens.texts[first]), excerpt(vocabulary.text(first))
-    return f'{sizes}, of which {len(differing):,} differ; id {first} is "{theirs}" there and "{ours}" here'
+    return (
+        f'{sizes}, of which {len(differing):,} differ; id {first} is "{theirs}" in the source and "{ours}" in the GGUF'
+    )
 
 
 def has_same_ids(source: "Source", vocabulary: Vocabulary) -> bool:
     """Whether the source's tokenizer can stand in for the GGUF's. Special tokens may have been renamed."""
     tokens = source.tokens
     return all(
-        _holds(vocabulary, token, text) or (tokens.added.get(token) and token in vocabulary)
+        _has_at_id(vocabulary, token, text) or (tokens.added.get(token) and token in vocabulary)
         for token, text in tokens.texts.items()
     )
 
 
 def _partial_mismatch(source: "Source", vocabulary: Vocabulary) -> str | None:
     texts = source.tokens.texts
-    if 2 * sum(_holds(vocabulary, token, text) for token, text in texts.items()) < len(texts):
+    if 2 * sum(_has_at_id(vocabulary, token, text) for token, text in texts.items()) < len(texts):
         return "most of its added tokens are not in the GGUF under the same ids"
     size = source.sizes.get("vocab_size", len(vocabulary))
     if abs(size - len(vocabulary)) > max(1024, TOLERATED_SHARE * size):
@@ -95,12 +101,15 @@ def _partial_mismatch(source: "Source", vocabulary: Vocabulary) -> str | None:
     return None
 
 
-def _holds(vocabulary: Vocabulary, token: int, text: str) -> bool:
-    return token in vocabulary and (_same(text, held := vocabulary.text(token)) or bool(_FILLER.fullmatch(held)))
+def _has_at_id(vocabulary: Vocabulary, token: int, text: str) -> bool:
+    return token in vocabulary and (_same(text, held := vocabulary.text(token)) or bool(_PADDING_TOKEN.fullmatch(held)))
 
 
 def _same(text: str, held: str) -> bool:
-    """The converter respells WordPiece (`##x` as `x`, `x` as `▁x`) and writes some `▁` as spaces."""
+    """Whether a source's token equals a GGUF's, allowing for how the converter rewrites it.
+
+    It writes WordPiece's `##x` as `x` and `x` as `▁x`, and some `▁` as spaces.
+    """
     if text == held:
         return True
     wordpiece = text[2:] if text.startswith("##") else "▁" + text

@@ -1,4 +1,4 @@
-"""The modules of a sentence-transformers model."""
+"""Reads modules.json of a sentence-transformers model, and the configs of its Pooling and Dense modules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from endmark.formats.hf.files import Files, Node, read_json
 from endmark.models.hf_classes import SENTENCE_CONFIG_NAMES
 
 _MAX_MODULES = 64
-# Mode names, with the old boolean key of each, in the order in which their results are joined.
+# Each pooling mode, with its older boolean key, in the order in which their results are concatenated.
 _MODES = {
     "cls": "cls_token",
     "max": "max_tokens",
@@ -29,7 +29,7 @@ class Dense(NamedTuple):
 
 
 class Prompts(NamedTuple):
-    """Texts that go before an input, by name."""
+    """The task prompts that are put before an input, by name, and the name of the default one."""
 
     named: Mapping[str, str]
     default: str | None
@@ -112,5 +112,5 @@ def _modes(config: Node) -> tuple[str, ...]:
 
 
 def pooling_settings(name: str) -> dict[str, bool]:
-    """A `Pooling.name` in the old keys, which every version reads."""
+    """The `pooling_mode_*` booleans for a `Pooling.name`. Every version of sentence-transformers reads these."""
     return {f"pooling_mode_{key}": mode.removesuffix("token") in name.split("+") for mode, key in _MODES.items()}

@@ -1,4 +1,4 @@
-"""A source's files as they will be once some are written or removed."""
+"""A view of a model's files with some replaced or removed, to check a repair before anything is written."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ class _Overlay:
 
 @contextmanager
 def overlaid(base: Files, contents: Mapping[str, bytes | None]) -> Iterator[Files]:
-    """None stands for a file that is removed."""
+    """The files of `base` with `contents` in place of its own. A content of None removes the file."""
     with tempfile.TemporaryDirectory() as scratch:
         changed: dict[str, Path | None] = dict.fromkeys(contents)
         for number, (name, content) in enumerate(contents.items()):

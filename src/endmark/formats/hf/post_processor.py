@@ -1,4 +1,4 @@
-"""What a source's tokenizer puts around one input, and around a pair."""
+"""Reads which special tokens, such as BOS, EOS and SEP, a source's tokenizer adds to one input and to a pair."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -16,6 +16,8 @@ Layout: TypeAlias = tuple[SourceToken | Literal["A", "B"], ...]
 
 @dataclass(frozen=True)
 class AddedTokens:
+    """The special tokens that are added to an input, with the file and the key that say so."""
+
     file: str
     key: str
     prefix: tuple[SourceToken, ...] | None = ()
@@ -37,7 +39,7 @@ def read_added_tokens(tokenizer: Node, config: Node, model_type: str, tokens: So
 
 
 def _apply(processor: Node, inner: AddedTokens, tokens: SourceTokens, depth: int) -> AddedTokens:
-    """`inner` after one more post-processor."""
+    """The added tokens once `processor` has run on an input that already has those of `inner`."""
     if not processor:
         return inner
     kind = processor["type"].require(str)
@@ -86,8 +88,8 @@ def _layout(items: Node, special_tokens: Node, tokens: SourceTokens) -> Layout:
         if not entry["ids"]:
             raise entry["ids"].wrong("a list of ids")
         ids = [node.require(int) for node in entry["ids"].one_or_more()]
-        spelled = dict(enumerate(node.require(str) for node in entry["tokens"].one_or_more()))
-        layout += [SourceToken(token, tokens.texts.get(token, spelled.get(i))) for i, token in enumerate(ids)]
+        texts = dict(enumerate(node.require(str) for node in entry["tokens"].one_or_more()))
+        layout += [SourceToken(token, tokens.texts.get(token, texts.get(i))) for i, token in enumerate(ids)]
         if len(layout) > _MAX_ITEMS:
             raise items.wrong(f"at most {_MAX_ITEMS} tokens long")
     return tuple(layout)
@@ -122,10 +124,10 @@ def _by_text(text: str, tokens: SourceTokens) -> SourceToken:
 
 
 def _from_flags(config: Node, tokens: SourceTokens) -> AddedTokens:
-    def end(role: str) -> tuple[SourceToken, ...] | None:
+    def added_for(role: str) -> tuple[SourceToken, ...] | None:
         flag, text = config[f"add_{role}_token"], tokens.text_of(role)
         if flag and not flag.require(bool):
             return ()
         return (_by_text(text, tokens),) if flag and text else None
 
-    return AddedTokens(config.file, "add_bos_token and add_eos_token", end("bos"), end("eos"))
+    return AddedTokens(config.file, "add_bos_token and add_eos_token", added_for("bos"), added_for("eos"))

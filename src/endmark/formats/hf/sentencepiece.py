@@ -1,4 +1,4 @@
-"""The few facts that are needed of a SentencePiece `tokenizer.model`, which is a protocol buffer."""
+"""Reads the scores and a few settings from a SentencePiece `tokenizer.model`, which is a protocol buffer."""
 
 import struct
 from array import array
@@ -22,7 +22,7 @@ class SentencePiece(NamedTuple):
 
 
 def read_sentencepiece(files: Files, folder: str) -> SentencePiece | None:
-    """None also where the name holds something else, as Llama 3's does."""
+    """None if the file is absent, or is in another format, such as a tiktoken file of the same name."""
     path = files.path(folder + "tokenizer.model")
     if path is None or path.stat().st_size > MAX_BYTES:
         return None

@@ -1,4 +1,4 @@
-"""Reads everything that a source model says about its token contract."""
+"""Reads all that the files of a Hugging Face model, the "source" of a GGUF, say about its token contract."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,14 +33,16 @@ from endmark.models import hf_classes
 class Source:
     files: Files
     folder: str
-    """Where the transformer's own files are: the top, except in old sentence-transformers models."""
+    """The subfolder with the transformer's own files. It is empty except in old sentence-transformers models."""
     tokens: SourceTokens
     tokenizer: Tokenizer
+    """How it turns text into ids, including whether it lowercases text and strips accents."""
     tokenizer_gap: str | None
     """Why `tokenizer` is known only in part."""
     is_bidirectional: Evidence | None
-    """What says that a decoder's attention is not causal."""
+    """The config entry that gives a decoder bidirectional attention, if there is one."""
     wrapping: AddedTokens
+    """The special tokens, such as BOS and EOS, that the tokenizer adds to an input."""
     flags: Mapping[str, bool]
     """`add_bos_token` and `add_eos_token`, as far as tokenizer_config.json has them."""
     tokenizer_class: str
@@ -48,8 +50,9 @@ class Source:
     has_weights: bool
     """Known only for a folder on this machine."""
     ends: EosIds
+    """The `eos_token_id` values of its config files."""
     templates: Mapping[str, str]
-    """The tokenizer's, or else the processor's."""
+    """The tokenizer's chat templates by name, or the processor's if the tokenizer has none."""
     chat_templates: ChatTemplates
     flaws: tuple[Malformation, ...]
     modules: tuple[Module, ...]
@@ -57,12 +60,12 @@ class Source:
     prompts: Prompts
     encoding: Encoding
     dimensions: int | None
-    """Where sentence-transformers cuts a vector."""
+    """`truncate_dim`: the length to which sentence-transformers truncates an embedding."""
     score_activation: str
     declared: tuple[Kind, Evidence] | None
-    """The kind that the files state. A language model states none, as embedders are saved the same way."""
+    """The kind of model that the files declare. A causal LM declares none, as some embedders are saved the same way."""
     other_task: str | None
-    """What the model is, in words, if it is no text generator, embedder or reranker."""
+    """A description of the model, if it is not a text generator, an embedder or a reranker."""
     model_type: str
     architectures: tuple[str, ...]
     model_names: tuple[str, ...]
@@ -74,7 +77,7 @@ class Source:
 
     @property
     def loaded_eos_ids(self) -> EosIds:
-        """As the engines have them, which pass over a generation config that they cannot parse."""
+        """The EOS ids that engines really load. They ignore a generation_config.json with a byte order mark."""
         is_ignored = any(flaw[:2] == (self.folder + "generation_config.json", BOM) for flaw in self.flaws)
         return self.ends._replace(generation=None) if is_ignored else self.ends
 
@@ -83,7 +86,10 @@ class Source:
         return hf_classes.has_sequence_classifier(self.architectures)
 
     def adds_by_class(self, role: str) -> bool:
-        """Whether its own code, or its class in transformers 4, adds `bos` or `eos` despite the post-processor."""
+        """Whether the tokenizer's class adds the `bos` or `eos` token, whatever the post-processor says.
+
+        Custom tokenizer code can, and so can some classes in transformers 4.
+        """
         name = self.tokenizer_class
         by_default = role == "bos" and name.startswith(hf_classes.TOKENIZERS_THAT_ADD_BOS_BY_DEFAULT)
         obeyed_flags = bool(name) and not name.startswith(hf_classes.TOKENIZERS_THAT_IGNORE_ADD_BOS_AND_EOS)
@@ -118,10 +124,10 @@ def read_source(files: Files) -> Source:
     declared = _declared_kind(modules, architectures, library_config)
     has_one_score = len(config["id2label"].get(dict, {})) == 1 or (declared and declared[0] == "reranker")
     templates = read_chat_templates(files, folder, tokenizer_config, config)
-    # A diffusion model chats under the class name of a masked language model.
-    is_for_us = modules or library_config or templates.of_tokenizer
+    # A diffusion chat model has the class name of a masked language model, so a chat template outranks the class.
+    is_supported = modules or library_config or templates.of_tokenizer
     configs = config, generation, tokenizer_config, module_config
-    loaded = [*(each.file for each in configs), *_files_of_loaders(folder, tokenizer, tokenizer_config, modules)]
+    loaded = [*(each.file for each in configs), *_other_loaded_files(folder, tokenizer, tokenizer_config, modules)]
     return Source(
         files=files,
         folder=folder,
@@ -145,7 +151,7 @@ def read_source(files: Files) -> Source:
         dimensions=max(0, library_config["truncate_dim"].get(int, 0)) or None,
         score_activation=class_name(activation.get(str, "Sigmoid" if has_one_score else "Identity")),
         declared=declared,
-        other_task=None if is_for_us else other_task(files, config, architectures),
+        other_task=None if is_supported else other_task(files, config, architectures),
         model_type=model_type,
         architectures=architectures,
         model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
@@ -169,8 +175,11 @@ def _model_name(location: str) -> str:
     return parts[-3] if parts[-2:-1] == ("snapshots",) and len(parts) > 2 else "".join(parts[-1:])
 
 
-def _files_of_loaders(folder: str, tokenizer: Node, tokenizer_config: Node, modules: tuple[Module, ...]) -> list[str]:
-    """Apart from the configs and the chat templates. A loader passes over the older files where it has the newer."""
+def _other_loaded_files(folder: str, tokenizer: Node, tokenizer_config: Node, modules: tuple[Module, ...]) -> list[str]:
+    """The files that transformers loads besides configs and chat templates.
+
+    Newer files take the place of older ones.
+    """
     names = ["tokenizer.json"] if tokenizer else ["vocab.json", "merges.txt", "vocab.txt"]
     names += [] if "added_tokens_decoder" in tokenizer_config else ["special_tokens_map.json", "added_tokens.json"]
     return [

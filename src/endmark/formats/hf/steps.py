@@ -1,4 +1,8 @@
-"""What a tokenizer.json does to text before its model sees it. One behaviour has many spellings, so it is run."""
+"""Runs the normalizer and the pre-tokenizer of a tokenizer.json on sample texts.
+
+Many different configs behave alike, so their output is compared, and not their JSON. A "step" is one member of a
+Sequence.
+"""
 
 import json
 import sys
@@ -16,18 +20,18 @@ MAX_STEP_CHARACTERS = 1 << 16
 MAX_SECONDS = 5
 
 
-class Seen(NamedTuple):
-    """What became of one text."""
+class StepOutput(NamedTuple):
+    """What the normalizer and the pre-tokenizer make of one text."""
 
     normalized: str
     pieces: Pieces
-    """Of the text as it was."""
+    """The pre-tokenizer's output for the original text."""
     result: Pieces
-    """Of the normalized text."""
+    """The pre-tokenizer's output for the normalized text."""
 
 
 class CannotRun(Exception):
-    """The message says why."""
+    """The steps cannot be run. The message continues a sentence that starts with "tokenizer.json"."""
 
 
 def flattened(node: Node) -> list[Node]:
@@ -45,7 +49,7 @@ def _leaves(node: Node, depth: int) -> Iterator[Node]:
         yield node
 
 
-def run(normalizers: list[Any], pre_tokenizers: list[Any], texts: tuple[str, ...]) -> Mapping[str, Seen]:
+def run(normalizers: list[Any], pre_tokenizers: list[Any], texts: tuple[str, ...]) -> Mapping[str, StepOutput]:
     job = {"normalizers": normalizers, "pre_tokenizers": pre_tokenizers, "texts": texts}
     if len(encoded := json.dumps(job | {"path": list(filter(None, sys.path))})) > MAX_STEP_CHARACTERS:
         raise CannotRun(f"has steps of more than {MAX_STEP_CHARACTERS:,} characters")
@@ -53,7 +57,7 @@ def run(normalizers: list[Any], pre_tokenizers: list[Any], texts: tuple[str, ...
 
 
 @lru_cache(maxsize=16)
-def _run(job: str) -> dict[str, Seen]:
+def _run(job: str) -> dict[str, StepOutput]:
     import subprocess
 
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("steps_worker.py"))]
@@ -63,6 +67,9 @@ def _run(job: str) -> dict[str, Seen]:
         raise CannotRun(f"has steps that do not finish in {MAX_SECONDS} seconds") from error
     except OSError as error:
         raise CannotRun(f"could not be run: {reason(error)}") from error
-    if not result.stdout:  # Not by the exit status, which reads 0 where the host program ignores SIGCHLD.
+    if not result.stdout:  # The exit status is no guide: it reads 0 if the host program ignores SIGCHLD.
         raise CannotRun("has a normalizer or pre-tokenizer that the tokenizers library cannot run")
-    return {text: Seen(new, tuple(cut), tuple(both)) for text, (new, cut, both) in json.loads(result.stdout).items()}
+    return {
+        text: StepOutput(new, tuple(pieces), tuple(both))
+        for text, (new, pieces, both) in json.loads(result.stdout).items()
+    }

@@ -19,7 +19,7 @@ def _loaded(part: str, step: dict[str, Any]) -> Any:
 
 def _answer(job: dict[str, Any]) -> dict[str, Any]:
     normalizers = [_loaded("normalizer", step) for step in job["normalizers"]]
-    cutter = _loaded("pre_tokenizer", {"type": "Sequence", "pretokenizers": job["pre_tokenizers"]})
+    pre_tokenizer = _loaded("pre_tokenizer", {"type": "Sequence", "pretokenizers": job["pre_tokenizers"]})
 
     def normalized(text: str) -> str:
         for normalizer in normalizers:
@@ -27,7 +27,7 @@ def _answer(job: dict[str, Any]) -> dict[str, Any]:
         return text
 
     def pieces(text: str) -> list[str]:
-        return [piece for piece, _ in cutter.pre_tokenize_str(text)]
+        return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(text)]
 
     return {text: [normalized(text), pieces(text), pieces(normalized(text))] for text in job["texts"]}
 

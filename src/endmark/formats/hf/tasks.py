@@ -1,4 +1,4 @@
-"""Tells the kinds of model that endmark does not handle, by what config.json says that they are for."""
+"""Recognises from config.json the kinds of model that endmark does not handle, such as speech models."""
 
 from fnmatch import fnmatchcase
 
@@ -14,7 +14,7 @@ def not_handled(task: str) -> str:
 
 
 def other_task(files: Files, config: Node, architectures: tuple[str, ...]) -> str | None:
-    """What the model is, in words, if it is no text generator, embedder or reranker."""
+    """A description of the model, if it is not a text generator, an embedder or a reranker."""
     for task, endings in UNSUPPORTED_CLASSES.items():
         if architectures and all(name.endswith(endings) for name in architectures):
             return task

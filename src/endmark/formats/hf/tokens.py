@@ -14,7 +14,7 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 class SourceToken(NamedTuple):
-    """A token as a source names it: by its own id, by text, or both."""
+    """A token as a source's files refer to it: by the source's id, by its text, or by both."""
 
     id: int | None
     text: str | None

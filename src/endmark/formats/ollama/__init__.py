@@ -1,1 +1,1 @@
-"""Ollama's manifests and Go templates."""
+"""Ollama's own files. Its Go templates are rendered by `formats.template`."""

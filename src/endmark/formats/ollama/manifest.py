@@ -1,4 +1,4 @@
-"""What Ollama keeps around a GGUF."""
+"""Reads an Ollama manifest: the template, parameters and other layers that Ollama stores with a GGUF."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class OllamaModel(NamedTuple):
     """The media types that no Modelfile command makes."""
 
 
-def _held_blob(store: Folder, entry: Node) -> str | None:
+def _blob_if_present(store: Folder, entry: Node) -> str | None:
     digest = _DIGEST.fullmatch(entry["digest"].require(str))
     if not digest:
         raise entry["digest"].wrong("a SHA-256 digest")
@@ -41,13 +41,13 @@ def _held_blob(store: Folder, entry: Node) -> str | None:
 
 
 def _blob(store: Folder, entry: Node) -> str:
-    if file := _held_blob(store, entry):
+    if file := _blob_if_present(store, entry):
         return file
     raise SourceError(f"{store.name}: the blob {entry['digest'].value} is missing; pull the model again")
 
 
 def _text(path: Path) -> str:
-    """Ollama takes any bytes for text, and its line ends count."""
+    """Decode leniently and keep the line endings, as Ollama accepts any bytes as text."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise SourceError(f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MiB")
     return path.read_bytes().decode(errors="replace")
@@ -63,9 +63,9 @@ def _layers(manifest: Node, *kinds: str) -> list[Node]:
 
 def _manifest(store: Folder, file: str) -> Node:
     manifest = read_json(store, file)
-    # A list has a child for each runner, and only those that were pulled are there.
+    # A manifest list has a child for each runner, but only those that were pulled are in the store.
     for child in manifest["manifests"].items():
-        held = _held_blob(store, child)
+        held = _blob_if_present(store, child)
         if held and _layers(candidate := read_json(store, held), "model"):
             return candidate
     return manifest

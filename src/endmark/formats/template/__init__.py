@@ -1,1 +1,1 @@
-"""Renders untrusted chat templates, within limits, on conversations made of markers."""
+"""Renders untrusted chat templates on fixed probe chats, in a process with time and memory limits."""

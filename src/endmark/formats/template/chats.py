@@ -1,4 +1,4 @@
-"""The probe chats by which two templates are compared. Each is named by its description."""
+"""The probe chats on which two chat templates are compared. A chat's name is also its description in findings."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ TWO_USERS = "[user, user]"
 TOOL_RESULT = "[user, tool call, result]"
 # Every client sends these, and llama-server renders the like of them as it starts.
 BASIC = (ONE_TURN, WITH_SYSTEM, SEVERAL_TURNS)
-# Agents send these, though few models were trained on them.
+# Agent frameworks send these, though few models were trained on them.
 OF_AGENTS = (LATE_SYSTEM, SECOND_SYSTEM, TWO_USERS)
 
 _ROLES = {SYSTEM: "system", REMINDER: "system", QUESTION: "user", FOLLOW_UP: "user", ANSWER: "assistant"}
@@ -40,13 +40,15 @@ def chats() -> list[dict[str, Any]]:
     system, reminder, question, follow_up, answer = ({"role": r, "content": text} for text, r in _ROLES.items())
     call, both = calls(ARGUMENT), calls(ARGUMENT, NEXT_ARGUMENT)
     rich = call["tool_calls"][0] | {"function": call["tool_calls"][0]["function"] | {"arguments": _RICH_ARGUMENTS}}
-    padded = [message | {"content": f" {message['content']}\n"} for message in (system, question, answer, follow_up)]
+    with_whitespace = [
+        message | {"content": f" {message['content']}\n"} for message in (system, question, answer, follow_up)
+    ]
     thought = answer | reasoning(THOUGHT)
 
     def chat(name: str, *messages: dict[str, Any], prompt: bool = True, tools: bool = False, **further: Any) -> Any:
-        words = [word for word in (*_ROLES, RESULT) if any(word in message["content"] for message in messages)]
+        expected_texts = [word for word in (*_ROLES, RESULT) if any(word in message["content"] for message in messages)]
         uses_tools = tools or any("tool_calls" in message for message in messages)
-        return probe(name, words, list(messages), prompt, uses_tools, **further)
+        return probe(name, expected_texts, list(messages), prompt, uses_tools, **further)
 
     return [
         chat(ONE_TURN, question),
@@ -54,7 +56,7 @@ def chats() -> list[dict[str, Any]]:
         chat(SEVERAL_TURNS, system, question, answer, follow_up),
         chat("[user, assistant, user]", question, answer, follow_up),
         chat("[user, assistant] to train on", question, answer, prompt=False),
-        chat("messages with blanks around them", *padded),
+        chat("messages with blanks around them", *with_whitespace),
         chat("[user] with reasoning on", question, **dict.fromkeys(_SWITCHES, True), reasoning_effort="high"),
         chat("[user] with reasoning off", question, **dict.fromkeys(_SWITCHES, False), reasoning_effort="low"),
         chat("[user, reasoning and answer] to train on", question, thought, prompt=False),

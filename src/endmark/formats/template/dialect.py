@@ -1,6 +1,6 @@
-"""Notes which parts of Jinja a template uses, so that a smaller Jinja can be held to them.
+"""Records which Jinja features a chat template uses, to compare them with those that llama.cpp's Jinja supports.
 
-It runs in the worker, and like it imports nothing from endmark.
+It runs in the worker process, and like worker.py it imports nothing from endmark.
 """
 
 import re
@@ -16,8 +16,8 @@ from jinja2.sandbox import SandboxedEnvironment
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _COMMON_ESCAPES = "ntrbfv\\'\""
 _PLUS, _NOT_DECIMAL = re.compile(r"\+"), re.compile(r"[^\d.]")
-# By the kind of token, the spellings that not every Jinja has.
-_RARE = {
+# For each kind of lexer token, the syntax that not every Jinja implementation supports.
+_UNCOMMON_SYNTAX = {
     "operator": re.compile(r"\*\*|//"),
     "integer": _NOT_DECIMAL,
     "float": _NOT_DECIMAL,
@@ -36,12 +36,15 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Recording(dict[str, Any]):
-    """Filters or tests that note their use. One that is unknown fails only when it is reached, as in llama.cpp."""
+class _RecordingTable(dict[str, Any]):
+    """A table of filters or tests that records each use.
 
-    def __init__(self, known: dict[str, Any], kind: str, note: Callable[[str, str], None]) -> None:
+    As in llama.cpp, an unknown one fails only when it is called.
+    """
+
+    def __init__(self, known: dict[str, Any], kind: str, record: Callable[[str, str], None]) -> None:
         super().__init__(known)
-        self._kind, self._note = kind, note
+        self._kind, self._record = kind, record
 
     def __missing__(self, name: str) -> Callable[..., Any]:
         def unknown(*_: Any, **__: Any) -> Any:
@@ -53,50 +56,50 @@ class _Recording(dict[str, Any]):
         function = super().__getitem__(name)
 
         @wraps(function)
-        def noted(*arguments: Any, **options: Any) -> Any:
-            self._note(self._kind, name)
+        def recorded(*arguments: Any, **options: Any) -> Any:
+            self._record(self._kind, name)
             return function(*arguments, **options)
 
-        return noted
+        return recorded
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name]
 
 
-class NotingEnvironment(SandboxedEnvironment):
-    """Not the immutable sandbox: llama.cpp lets a template append to its own lists, and some do."""
+class RecordingEnvironment(SandboxedEnvironment):
+    """A sandbox that records the features used. It is mutable, as llama.cpp lets a template append to its own lists."""
 
     intercepted_binops = frozenset("%")
 
     def __init__(self, filters: dict[str, Any], **options: Any) -> None:
         super().__init__(extensions=[loopcontrols, _GenerationTag], **options)
         self.reached: set[tuple[str, str]] = set()
-        self.spelled: set[tuple[str, str]] = set()
+        self.syntax_used: set[tuple[str, str]] = set()
         self._is_compiling = False
-        self.filters = _Recording(self.filters | filters, "filter", self._note)
-        self.tests = _Recording(self.tests, "test", self._note)
+        self.filters = _RecordingTable(self.filters | filters, "filter", self._record)
+        self.tests = _RecordingTable(self.tests, "test", self._record)
 
     def compiled(self, text: str) -> Any:
         self._is_compiling = True
         template = self.from_string(text)
         self._is_compiling = False
-        self._note_syntax(text)
+        self._record_syntax(text)
         return template
 
-    def _note(self, kind: str, name: str) -> None:
+    def _record(self, kind: str, name: str) -> None:
         if self._is_compiling:
-            raise Impossible  # Jinja would work out a constant now, though its branch may never be taken.
+            raise Impossible  # Prevent constant folding, which would record a branch that may never be taken.
         self.reached.add((kind, name))
 
-    def _note_syntax(self, template: str) -> None:
+    def _record_syntax(self, template: str) -> None:
         previous = ""
         for _, kind, text in self.lex(template):
             if kind == "raw_begin" or (previous == "block_begin" and kind == "name" and not text.startswith("end")):
-                self.spelled.add(("statement", "raw" if kind == "raw_begin" else text))
+                self.syntax_used.add(("statement", "raw" if kind == "raw_begin" else text))
             elif kind == "string" and "\\" in text:
-                self.spelled.update(("syntax", f"\\{c}") for c in _ESCAPE.findall(text) if c not in _COMMON_ESCAPES)
-            elif kind in _RARE and _RARE[kind].search(text):
-                self.spelled.add(("syntax", text.strip()))
+                self.syntax_used.update(("syntax", f"\\{c}") for c in _ESCAPE.findall(text) if c not in _COMMON_ESCAPES)
+            elif kind in _UNCOMMON_SYNTAX and _UNCOMMON_SYNTAX[kind].search(text):
+                self.syntax_used.add(("syntax", text.strip()))
             previous = previous if kind == "whitespace" else kind
 
     def call(__self, __context: Any, __obj: Any, *arguments: Any, **options: Any) -> Any:
@@ -105,9 +108,9 @@ class NotingEnvironment(SandboxedEnvironment):
         if name and owner is None:
             __self.reached.add(("function", name.lower()))
         elif name:
-            # llama.cpp has these two names, but not in this use.
+            # llama.cpp has `join` and `replace`, but not `str.join`, nor `str.replace` with a count.
             is_partial = isinstance(owner, str) and (name == "join" or (name == "replace" and len(arguments) > 2))
-            __self.reached.add(("method", f"{name} of a string, used so" if is_partial else name))
+            __self.reached.add(("method", f"{name} of a string, with these arguments" if is_partial else name))
         return super().call(__context, __obj, *arguments, **options)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

@@ -55,13 +55,16 @@ def go_to_jinja(template: str) -> str:
         body = _Translator().translate(pieces)
     except (IndexError, KeyError, ValueError, RecursionError) as error:
         raise Untranslatable("it is not a well-formed Go template") from error
-    # Where a template shows thoughts, Ollama turns thinking on unasked.
+    # If a template reads .Thinking, Ollama turns thinking on by default.
     thinks = _set("thinks", json.dumps(bool(_uses(pieces, "Thinking"))))
     return _PRELUDE + thinks + (_CONVERSATION if _uses(pieces, "Messages") else _EXCHANGES).replace("BODY", body)
 
 
 def writes_end_of_turn(template: str) -> bool:
-    """Many older templates stop where the response starts. What follows it then is no end, only the next prompt."""
+    """Whether the template writes anything after a response, such as an end-of-turn token.
+
+    Many older templates stop where the response starts, so the text that follows one is just the next prompt.
+    """
     pieces = _pieces(template)
     responses = _uses(pieces, "Response")
     after = pieces[responses[-1] :] if responses else []
@@ -86,7 +89,7 @@ def _pieces(template: str) -> list[_Piece]:
 
 
 def _uses(pieces: list[_Piece], name: str) -> list[int]:
-    """The places of the actions that read this field."""
+    """The indexes of the actions that read the field `name`."""
     reads = re.compile(rf"[$\w.)]*\.{name}\b").match
     return [place for place, piece in enumerate(pieces) if isinstance(piece, list) and any(map(reads, piece))]
 
@@ -114,7 +117,7 @@ class _Block:
 
 
 class _Translator:
-    """Each Go variable gets a slot of its own in one namespace, as Jinja's own do not outlive a loop's turn."""
+    """Each Go variable gets a slot in one Jinja namespace, as a plain Jinja variable is lost after each iteration."""
 
     def __init__(self) -> None:
         self._blocks = [_Block("root", variables={"$": "root"})]

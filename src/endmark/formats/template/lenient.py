@@ -1,7 +1,8 @@
-"""A prelude that rebuilds `messages`, so that a strict template takes what agents send.
+"""The Jinja prelude that `--lenient` puts before a chat template, so that it accepts the chats that agents send.
 
-It uses only what both Python's Jinja and llama.cpp's have. It looks at no content unless it joins two messages,
-because llama.cpp learns what a template supports by watching which values it touches.
+The prelude rebuilds `messages`: it merges a late system message into a user message, and joins consecutive user
+messages. It uses only features that both Python's Jinja and llama.cpp's have. It reads no `content` unless it joins two
+messages, because llama.cpp detects what a template supports by watching which values it reads.
 """
 
 from collections.abc import Mapping
@@ -10,8 +11,8 @@ from endmark.formats.template.chats import LATE_SYSTEM, SECOND_SYSTEM, TWO_USERS
 from endmark.formats.template.probes import Rendering
 
 _MARK = "{#- endmark:"
-# `host` is the place of the last user or leading system message. A late system message is joined to that, or
-# after an answer becomes a user message, to which the next one is joined.
+# `host` is the index of the last user message, or of a leading system message. A late system message is appended to
+# that one. After an assistant message it becomes a user message instead, to which the next user message is joined.
 _PRELUDE = """{#- endmark: fold a late system message in, and join user messages in a row, where needed -#}
 {%- set emk = namespace(out=[], host=-1, role='', folded=false) -%}
 {%- for emk_m in messages -%}
@@ -43,7 +44,7 @@ _PRELUDE = """{#- endmark: fold a late system message in, and join user messages
 
 
 def mishandled(rendering: Rendering) -> list[str]:
-    """The agents' chats that it raises on, or loses a message of."""
+    """The agent-style chats on which the template raises an error or leaves out a message."""
     lost = {*rendering.refusals, *rendering.drops}
     # Where a first system message is lost too, llama-server merges that one into the user's.
     chats = (LATE_SYSTEM, TWO_USERS) if WITH_SYSTEM in lost else (LATE_SYSTEM, SECOND_SYSTEM, TWO_USERS)
@@ -51,7 +52,7 @@ def mishandled(rendering: Rendering) -> list[str]:
 
 
 def with_prelude(templates: Mapping[str, str], rendering: Rendering) -> dict[str, str]:
-    """The same templates where they need none. It does only what they need, so other chats stay as they are."""
+    """The templates with a prelude that does only what they need, or unchanged if they need none."""
     lost = mishandled(rendering)
     if not lost or rendering.failure or any(text.startswith(_MARK) for text in templates.values()):
         return dict(templates)

@@ -1,4 +1,4 @@
-"""The conversations that a template is rendered on, and what comes back."""
+"""The probe chats that show which tokens a chat template writes around messages, and the result of rendering them."""
 
 import json
 from collections.abc import Mapping
@@ -38,19 +38,22 @@ class Rendering(NamedTuple):
     outputs: Mapping[str, str] = {}
     failure: str | None = None
     broken: bool = False
-    """Whether the failure is the template's own, and would hit an engine too."""
+    """Whether the template itself is at fault, so that an engine would fail on it too."""
     chats: Mapping[str, str] = {}
-    """Its output for each of `chats.chats`, with no refusal ignored."""
+    """Its output for each chat in `chats.py`. Unlike in `outputs`, a call of `raise_exception` is never ignored."""
     refusals: Mapping[str, str] = {}
-    """The other chats, each with the template's error."""
+    """The chats on which it raises an error, each with the error's text."""
     drops: frozenset[str] = frozenset()
-    """The chats of which it loses a message."""
+    """The chats in which it leaves out a message."""
     dialect: frozenset[tuple[str, str]] = frozenset()
-    """The parts of Jinja that it spells anywhere or reaches in a plain chat, such as `("filter", "trim")`."""
+    """The Jinja features that it uses, such as `("filter", "trim")`.
+
+    Syntax counts wherever it appears. Filters, tests and calls count only if a plain chat reaches them.
+    """
 
 
 def probes() -> list[dict[str, Any]]:
-    """Each probe, with the markers that must come out and the spellings to try, commonest first."""
+    """The probes from which end-of-turn tokens and role headers are found."""
     question = {"role": "user", "content": QUESTION}
     answer = {"role": "assistant", "content": ANSWER}
     follow_up = {"role": "user", "content": FOLLOW_UP}
@@ -68,14 +71,18 @@ def probes() -> list[dict[str, Any]]:
 
 def probe(
     name: str,
-    markers: list[str],
+    expected_texts: list[str],
     messages: list[_Message],
     prompt: bool = False,
     offers_tools: bool = False,
     **further: Any,
 ) -> dict[str, Any]:
-    uses_tools = offers_tools or ARGUMENT in markers
-    spellings = [
+    """One chat for the worker to render. Its output must contain all `expected_texts`.
+
+    Templates differ in the form of message that they accept, so several variants are given, the most common first.
+    """
+    uses_tools = offers_tools or ARGUMENT in expected_texts
+    variants = [
         messages,
         [_with_json_arguments(message) for message in messages],
         [reasoning("") | message if message["role"] == "assistant" else message for message in messages],
@@ -85,9 +92,9 @@ def probe(
     ]
     variables = {"bos_token": BOS, "eos_token": EOS, "add_generation_prompt": prompt, **further}
     tools = {"tools": [{"type": "function", "function": _TOOL}]} if uses_tools else {}
-    distinct = [spelling for index, spelling in enumerate(spellings) if spelling not in spellings[:index]]
-    contexts = [{**variables, **tools, "messages": spelling} for spelling in distinct]
-    return {"name": name, "markers": markers, "uses_tools": uses_tools, "contexts": contexts}
+    distinct = [variant for index, variant in enumerate(variants) if variant not in variants[:index]]
+    contexts = [{**variables, **tools, "messages": variant} for variant in distinct]
+    return {"name": name, "expected_texts": expected_texts, "uses_tools": uses_tools, "contexts": contexts}
 
 
 def reasoning(text: str) -> _Message:

@@ -10,7 +10,7 @@ from typing import Any
 
 from endmark.formats.template import worker
 
-# Of processor time, so that a busy machine makes no template look broken.
+# This is CPU time, so that a busy machine does not make a template look broken.
 MAX_SECONDS = 3
 MAX_MEMORY_BYTES = 512 << 20
 _POLL_SECONDS = 0.02
@@ -22,7 +22,7 @@ def run_worker(job: dict[str, Any]) -> tuple[bytes, str | None]:
     """What the worker printed, and why it did not finish, if it did not."""
     job = job | {"memory": MAX_MEMORY_BYTES, "seconds": MAX_SECONDS}
     printed, cause = _forked(job) if _can_fork() else _spawned(job)
-    # Not by the exit status, which is lost where the host program ignores SIGCHLD or reaps every child itself.
+    # The exit status is no guide: it is lost if the host program ignores SIGCHLD or reaps every child itself.
     if printed.endswith(worker.FINISHED.encode()):
         return printed.removesuffix(worker.FINISHED.encode()), None
     return printed, cause or _CRASHED

@@ -1,4 +1,4 @@
-"""Renders the probes with a model's templates."""
+"""Renders a model's chat templates, in Jinja or in Go, on the probe chats or on a user's own chat."""
 
 import json
 from collections.abc import Mapping
@@ -27,9 +27,9 @@ def render_probes(templates: Mapping[str, str]) -> Rendering | None:
 
 
 def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
-    """A user's own chat, with today's date as an engine has it."""
+    """Render a user's own chat, with today's date, as an engine would."""
     template, tool_template = _chosen(templates)
-    chat = {"name": "", "markers": [], "uses_tools": bool(variables.get("tools")), "contexts": [variables]}
+    chat = {"name": "", "expected_texts": [], "uses_tools": bool(variables.get("tools")), "contexts": [variables]}
     job = {"chats": [chat], "probes": [], "last_basic_chat": None, "real_clock": True}
     printed, broken = run_worker(job | {"template": template, "tool_template": tool_template})
     result = {"broken": broken} if broken else json.loads(printed.partition(b"\n")[0])

@@ -1,6 +1,6 @@
-"""The process in which templates run: a job on standard input, one JSON line out per result.
+"""The process that renders chat templates. It reads a job from standard input, and prints a JSON line per result.
 
-It is started as a bare script and imports nothing from endmark but its neighbour, which keeps it quick to start.
+It is started as a bare script and imports nothing from endmark but dialect.py, so that it starts quickly.
 """
 
 import gc
@@ -14,11 +14,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, TextIO
 
-# The last line of a run that was not cut short.
+# The last line that a complete run prints.
 FINISHED = "finished\n"
 _MAX_OUTPUT_CHARACTERS = 1 << 18
 _MAX_UNDEFINED_VARIABLES = 8
-# What Python prints of an object must not differ from run to run, nor the date.
+# The output must be the same on every run, so object addresses are removed and the date is fixed.
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+>")
 _FROZEN_CLOCK = time.gmtime(1_700_000_000)
 
@@ -40,14 +40,14 @@ def _to_json(
 
 
 def import_jinja() -> ModuleType:
-    """Gives the neighbour, which imports all of Jinja that is needed."""
+    """Import dialect.py, and with it all of Jinja that is needed."""
     return import_module(f"{__package__}.dialect" if __package__ else "dialect")
 
 
 def _environment(now: time.struct_time) -> Any:
     from jinja2 import ChainableUndefined
 
-    environment = import_jinja().NotingEnvironment(
+    environment = import_jinja().RecordingEnvironment(
         {"tojson": _to_json, "from_json": json.loads, "fromjson": json.loads},
         trim_blocks=True,
         lstrip_blocks=True,
@@ -81,7 +81,7 @@ def _render(template: Any, context: dict[str, Any], on_refusal: Callable[[str], 
 
 
 def _run_probe(template: Any, probe: dict[str, Any]) -> dict[str, Any]:
-    # A template that refuses every spelling still shows its delimiters once its refusals are ignored.
+    # If a template raises on every variant, ignoring `raise_exception` still shows its special tokens.
     handlers: list[Callable[[str], str]] = [_refuse] if probe["uses_tools"] else [_refuse, lambda _: ""]
     failures = []
     for on_refusal in handlers:
@@ -93,13 +93,13 @@ def _run_probe(template: Any, probe: dict[str, Any]) -> dict[str, Any]:
             except Exception as error:
                 failures.append(f"it fails on a short conversation: {str(error)[:200]}")
                 continue
-            if all(marker in output for marker in probe["markers"]):
+            if all(text in output for text in probe["expected_texts"]):
                 return {"probe": probe["name"], "output": output}
     return {"probe": probe["name"], "failure": failures[0] if failures else "it leaves out the messages"}
 
 
 def _run_chat(template: Any, chat: dict[str, Any]) -> dict[str, Any]:
-    """In the first spelling that keeps every message, or else the first that renders at all."""
+    """Render the first variant of the chat that keeps every message, or else the first that renders at all."""
     results = []
     for context in chat["contexts"]:
         try:
@@ -109,7 +109,7 @@ def _run_chat(template: Any, chat: dict[str, Any]) -> dict[str, Any]:
         except Exception as error:
             results.append({"refusal": str(error)[:200]})
             continue
-        if all(marker in output for marker in chat["markers"]):
+        if all(text in output for text in chat["expected_texts"]):
             return {"text": output}
         results.append({"text": output, "drops": "a message"})
     return min(results, key=lambda result: "refusal" in result)
@@ -131,7 +131,7 @@ def _results(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for chat in job["chats"]:
             yield {"chat": chat["name"]} | _run_chat(template_for(chat), chat)
             if chat["name"] == job["last_basic_chat"]:
-                yield {"dialect": sorted(environment.spelled | environment.reached)}
+                yield {"dialect": sorted(environment.syntax_used | environment.reached)}
         for probe in job["probes"]:
             yield _run_probe(template_for(probe), probe)
     except TemplateSyntaxError as error:
@@ -157,7 +157,7 @@ def _limit(memory: int, seconds: int) -> None:
 
 
 def run(job: dict[str, Any], output: TextIO) -> None:
-    """Only for a process of its own, which it puts under the job's limits."""
+    """Run the job. Call this only in a child process, as it puts the whole process under the job's limits."""
     _limit(job["memory"], job["seconds"])
     gc.disable()
     for result in _results(job):

@@ -17,7 +17,7 @@ _MOST_LINES = 2000
 
 
 def unified_diff(files: Files, contents: Mapping[str, bytes | None]) -> Iterator[str]:
-    """Lines that are safe to print."""
+    """The lines of the diff, escaped and truncated so that they are safe to print."""
     for name, new in sorted(contents.items()):
         old = read_bytes(files, name)
         yield excerpt("--- /dev/null" if old is None else f"--- a/{name}", _LONGEST_LINE)

@@ -1,7 +1,7 @@
-"""Repairs a source folder where it lies, and undoes that.
+"""Repairs a Hugging Face model folder in place, and undoes such a repair.
 
-The order is the undo record, then a journal with the files to come, then each file by a rename, and last the
-journal's removal. A rename replaces a link and never writes through it.
+Crash safety rests on the order of the steps: write the undo record, write a journal that holds the new files, replace
+each file by a rename, and remove the journal. A rename replaces a symbolic link, and never writes through it.
 """
 
 import os
@@ -28,10 +28,12 @@ def locked(given: Path) -> Iterator["InPlaceFolder"]:
         try:
             yield InPlaceFolder(folder)
         finally:
-            durable_io.tidy(folder)
+            durable_io.clean_up(folder)
 
 
 class InPlaceFolder:
+    """A model folder that is being repaired or restored in place. Get one from `locked`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.notes: list[str] = []
@@ -58,7 +60,7 @@ class InPlaceFolder:
     def undo(self) -> None:
         if (record := read_folder_record(self._folder, "undo")) is None:
             raise ModelError(f"{self._folder}: nothing to undo: it has no undo record")
-        self._require_unchanged(record, "undo would lose that")
+        self._require_unchanged(record, "undo would lose those changes")
         self._write_with_journal(record.states)
         durable_io.remove(self._folder, "undo")
 
@@ -91,12 +93,12 @@ class InPlaceFolder:
         if state.link is not None:
             scratch.symlink_to(state.link)
         elif state.content is not None:
-            is_own = path.is_file() and not path.is_symlink()
-            with durable_io.create_like(path if is_own else self._folder, scratch) as file:
+            is_regular_file = path.is_file() and not path.is_symlink()
+            with durable_io.create_like(path if is_regular_file else self._folder, scratch) as file:
                 file.write(state.content)
                 durable_io.sync(file)
             with suppress(PermissionError):
-                scratch.chmod(stat.S_IMODE((path if is_own else scratch).stat().st_mode))
+                scratch.chmod(stat.S_IMODE((path if is_regular_file else scratch).stat().st_mode))
         if os.path.lexists(scratch):
             path.parent.mkdir(exist_ok=True)
             scratch.replace(path)

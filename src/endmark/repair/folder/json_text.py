@@ -17,20 +17,20 @@ class _Member(NamedTuple):
 
 
 def with_value(text: str, path: Sequence[str], value: Any) -> str:
-    """`text` holds an object, as does each step of `path` but the last, which is added if it is absent."""
+    """Set the value at `path`. Every key but the last must name an existing object; the last is added if absent."""
     opening = _after_gap(text, 0)
     for key in path[:-1]:
         opening = {member.key: member for member in _members(text, opening)}[key].start
     members = list(_members(text, opening))
-    spelled = json.dumps(value, ensure_ascii=False)
+    encoded = json.dumps(value, ensure_ascii=False)
     # Of two members with one key, readers take the last.
     if member := {member.key: member for member in members}.get(path[-1]):
         return (
             text
             if json.loads(text[member.start : member.end]) == value
-            else text[: member.start] + spelled + text[member.end :]
+            else text[: member.start] + encoded + text[member.end :]
         )
-    entry = f"{json.dumps(path[-1])}: {spelled}"
+    entry = f"{json.dumps(path[-1])}: {encoded}"
     if not members:
         return text[: opening + 1] + entry + text[opening + 1 :]
     indent = text[opening + 1 : members[0].key_start] or " "

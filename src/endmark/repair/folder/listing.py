@@ -1,4 +1,4 @@
-"""What a complete copy of a source folder or a hub repository holds."""
+"""Lists what a complete copy of a model folder or a hub repository contains."""
 
 import os
 from collections import deque
@@ -13,7 +13,7 @@ from endmark.locate.hub import Repository
 from endmark.locate.location import real
 from endmark.text import excerpt
 
-_NOT_THE_MODELS = (".git", ".cache")
+_SKIPPED_FOLDERS = (".git", ".cache")
 # What transformers, vLLM, sentence-transformers or PEFT load from a model's folder if it is there.
 _READ_BY_LOADERS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npz", "*.index.json"),
@@ -21,7 +21,7 @@ _READ_BY_LOADERS = (
     *("tokenizer.*", "*.model", "tekken.json", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.json", "*.jinja"),
 )
-# A repository often holds its weights in several forms, and these are fetched only where there is no other.
+# A repository often has its weights in several formats. These are downloaded only if it has no safetensors.
 _FOR_OTHER_RUNTIMES = (
     "*.h5",
     "*.msgpack",
@@ -38,10 +38,10 @@ _PICKLED_WEIGHTS = "pytorch_model*.bin*"
 
 @dataclass
 class Listing:
-    """All names are relative to the copy."""
+    """The folders, files and links to create. All names are relative to the copy."""
 
     folders: dict[str, Path | None] = field(default_factory=dict)
-    """Each with the folder whose permissions it takes. Parents come first."""
+    """Each folder, with the original whose permissions it takes. Parents come first."""
     files: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
@@ -73,10 +73,10 @@ def _of_repository(repository: Repository) -> Listing:
     with_safetensors = {PurePosixPath(name).parent for name in repository.files if name.endswith(".safetensors")}
     for name in sorted(repository.files):
         path = PurePosixPath(name)
-        is_another_form = (path.parent in with_safetensors and fnmatch(path.name, _PICKLED_WEIGHTS)) or (
+        is_other_format = (path.parent in with_safetensors and fnmatch(path.name, _PICKLED_WEIGHTS)) or (
             with_safetensors and any(fnmatch(path.name, pattern) for pattern in _FOR_OTHER_RUNTIMES)
         )
-        if is_another_form or path.is_absolute() or ".." in path.parts:
+        if is_other_format or path.is_absolute() or ".." in path.parts:
             listing.left_out.append(name)
         else:
             listing.files.append(name)
@@ -85,7 +85,7 @@ def _of_repository(repository: Repository) -> Listing:
 
 
 def _of_folder(root: Path, target: Path) -> Listing:
-    """A link to a file becomes a file. Each folder is copied once, and any further way to it is a link in the copy."""
+    """A link to a file is copied as a file. A folder is copied once, and any other path to it becomes a link."""
     listing = Listing()
     copied: dict[Path, PurePosixPath] = {}
     # Real folders go to the front and links to the back, so that a folder keeps its own name.
@@ -96,13 +96,13 @@ def _of_folder(root: Path, target: Path) -> Listing:
         if origin in copied:
             listing.links[str(name)] = os.path.relpath(copied[origin], name.parent)
         elif copied and (real(root).is_relative_to(origin) or target.is_relative_to(origin)):
-            listing.links[str(name)] = str(origin)  # To copy it would be to copy the copy.
+            listing.links[str(name)] = str(origin)  # It contains the model or the copy, so copying it would never end.
         else:
             copied[origin], listing.folders[str(name)] = name, origin
             for path in sorted((root / name).iterdir()):
                 if not path.is_dir():
                     (listing.files if path.is_file() else listing.left_out).append(str(name / path.name))
-                elif path.name not in _NOT_THE_MODELS:
+                elif path.name not in _SKIPPED_FOLDERS:
                     (waiting.append if path.is_symlink() else waiting.appendleft)(name / path.name)
     return listing
 

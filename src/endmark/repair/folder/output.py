@@ -18,7 +18,7 @@ from endmark.repair.guards import is_in_hub_cache
 from endmark.text import listed
 
 Writer = Callable[[Stream, int, BinaryIO], None]
-"""Given a GGUF and its size, it writes the repaired one."""
+"""Takes a stream of a GGUF and its size, and writes the repaired GGUF to the output."""
 
 
 def refuse_target(files: Files, target: Path, force: bool) -> None:
@@ -41,7 +41,10 @@ def write_folder(
     target: Path,
     progress: Progress | None,
 ) -> list[str]:
-    """Gives notes on what was not copied. Weights are never linked: training on the copy must not change them."""
+    """Copy `files` to `target`, with `contents` replacing or removing some. Returns notes on what was not copied.
+
+    Weights are never hard-linked, because training on the copy must not change the originals.
+    """
     target = real(target)
     partial = target.with_name(f".endmark-{os.urandom(4).hex()}.partial")
     listing = list_copy(files, target)
@@ -104,7 +107,7 @@ def _create(path: Path, like: Path | None) -> BinaryIO:
 
 
 def _take_permissions(path: Path, like: Path | None, at_least: int) -> None:
-    """The copy is open to nobody who could not read the original."""
+    """Copy the group and the mode, so that nobody can read the copy who could not read the original."""
     if like is None or sys.platform == "win32":
         return
     status = like.stat()
@@ -118,12 +121,15 @@ def _take_permissions(path: Path, like: Path | None, at_least: int) -> None:
 
 
 def refuse_leftovers(target: Path, folders: Collection[str], names: Collection[str]) -> None:
-    """With --force, whatever is in the target and is not overwritten by one of `names` stays there."""
+    """Refuse a target whose existing files would get in the way, or would be loaded as part of the new model.
+
+    With --force, any file in the target that is not among `names` stays there.
+    """
     existing = [name for name in {*folders, "additional_chat_templates"} if (target / name).is_dir()]
     held = (str(PurePosixPath(folder, path.name)) for folder in existing for path in (target / folder).iterdir())
     if stale := sorted(name for name in held if name not in names and is_read_by_loaders(name)):
         raise WriteError(
-            f"{target}: {listed(stale)} {'is' if len(stale) == 1 else 'are'} no part of this model, but would be "
+            f"{target}: {listed(stale)} {'is' if len(stale) == 1 else 'are'} not part of this model, but would be "
             "loaded with it; remove that, or name another folder"
         )
     for name in folders:
@@ -150,7 +156,7 @@ def _merge(partial: Path, target: Path, listing: Listing, written: list[str]) ->
 
 
 def _keep_private(staged: Path, existing: Path) -> None:
-    """An existing folder keeps its mode. So what goes into it is closed to those who could not enter the original."""
+    """Close the new files to anyone who could not enter the original folder, as `existing` keeps its own mode."""
     ours, theirs = staged.stat(), existing.stat()
     if (ours.st_mode, ours.st_gid) == (theirs.st_mode, theirs.st_gid):
         return

@@ -15,7 +15,7 @@ _MAGIC = b"endmark-folder"
 
 @dataclass(frozen=True)
 class FileState:
-    """What is under one name: a file, a link to one, or nothing."""
+    """What exists at one path: a file, a symbolic link, or nothing."""
 
     content: bytes | None = None
     link: str | None = None
@@ -35,13 +35,15 @@ class FileState:
 
 @dataclass(frozen=True)
 class FolderRecord:
+    """An undo record or a journal. Both have the same format."""
+
     states: Mapping[str, FileState]
-    """By file name. In an undo record, as before the first repair; in a journal, as they are to become."""
+    """By file name: the state before the first repair in an undo record, and the new state in a journal."""
     known: Mapping[str, list[str]] = field(default_factory=dict)
-    """The fingerprints of every other state that a file has had under our hands."""
+    """By file name, the fingerprints of every other state that our repairs have left the file in."""
 
     def changed_by_others(self, folder: Path) -> list[str]:
-        """The files that someone else has changed since."""
+        """The files that are in none of the recorded states, because someone else has changed them."""
         ours = {name: (state.fingerprint, *self.known.get(name, ())) for name, state in self.states.items()}
         return [name for name in ours if FileState.of(folder / name).fingerprint not in ours[name]]
 
@@ -75,7 +77,7 @@ def _decode(file: BinaryIO) -> FolderRecord | None:
 
 
 def _is_repairable(name: str) -> bool:
-    """A record may have come with a downloaded folder, so it names nothing but settings within that."""
+    """A record is untrusted, as it may come with a download. It may name only config files inside the folder."""
     path = PureWindowsPath(name)
     is_setting = path.suffix in (".json", ".jinja") or path.name in ("vocab.txt", "merges.txt")
     return not path.anchor and ".." not in path.parts and is_setting

@@ -1,7 +1,8 @@
-"""Repairs a file where it lies, and undoes that.
+"""Repairs a GGUF file in place, and undoes such a repair.
 
-The order of steps is the whole design: the undo record, then a journal with the header to come, then the file,
-and last the journal's removal. While a journal exists the header may be torn, and either header can be put back.
+Crash safety rests on the order of the steps: write the undo record, write a journal that holds the new header, change
+the file, and remove the journal. While a journal exists, the file's header may be half written, and either the old
+header or the new one can be put back.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,12 +37,14 @@ def locked(given: Path) -> Iterator["InPlaceGguf"]:
 
 
 class InPlaceGguf:
+    """A GGUF that is being repaired or restored in place. Get one from `locked`."""
+
     def __init__(self, given: Path) -> None:
         self._given = given
         self._model = real(given)
         self.notes: list[str] = []
         self._before: tuple[bytes, GgufUndoRecord] | None = None
-        """The header before our first write."""
+        """The header as it was before this process first wrote to the file, and the undo record for it."""
         self.is_unused = False
         """Whether it was certain, when the file was last opened, that no other process uses it."""
 
@@ -50,7 +53,7 @@ class InPlaceGguf:
         return record_path(self._model, "journal")
 
     def describe_state(self) -> str:
-        """What has become of the file, by what is on the disk."""
+        """The state of the file on the disk, as the end of a sentence that starts with its name."""
         if self._journal.exists():
             return f"may be half written; {HOW_TO_RECOVER}"
         if self._before is None or self._current_header(self._before[1]) == self._before[0]:
@@ -60,7 +63,7 @@ class InPlaceGguf:
         return f"is intact and repaired; {HOW_TO_UNDO}"
 
     def finish_interrupted(self, progress: Progress | None) -> Method | None:
-        """Carry an interrupted repair or undo through to its end, if there was one."""
+        """Finish an interrupted repair or undo. Returns None if there was none."""
         if not self._journal.exists():
             return None
         with self._opened() as file:
@@ -80,14 +83,14 @@ class InPlaceGguf:
             if self._model.stat().st_size != header.file_size or not current.startswith(b"".join(header.pieces)):
                 raise FileChanged(f"{self._given}: the file changed while it was being read")
             earlier = read_gguf_record(self._model)
-            continues = (
+            extends_earlier = (
                 earlier and earlier.knows_header(current) and earlier.matches_tensor_data(file, header.file_size)
             )
-            if earlier and not continues:
+            if earlier and not extends_earlier:
                 self.notes.append(set_aside_stale_record(self._model))
             durable_io.move_out_of_uploads(self._model, "undo")
             headers = tuple((len(data), sha256(data)) for data in (current, new))
-            record = replace(earlier if earlier and continues else fresh, headers=headers)
+            record = replace(earlier if earlier and extends_earlier else fresh, headers=headers)
             require_space(self._model, len(record.old_header) + 2 * len(new) - len(current))
             self._before = self._before or (current, record)
             try:
@@ -99,7 +102,7 @@ class InPlaceGguf:
                 raise
             except (KeyboardInterrupt, SystemExit):
                 file.close()
-                # Going back from a complete repair could take another copy of the whole file.
+                # If the new header is complete, keep it: rolling back could take another copy of the whole file.
                 self._recover(file, new if self._current_header(record) == new else current, record)
                 raise
 
@@ -109,7 +112,7 @@ class InPlaceGguf:
             before = self._header_of(file, record)
             self._before = before, record
             try:
-                durable_io.mark(self._model, "journal")
+                durable_io.write_empty(self._model, "journal")
                 method = self._write_header(file, record.old_header, record, progress)
             except BaseException:
                 file.close()
@@ -123,12 +126,12 @@ class InPlaceGguf:
     def _opened(self) -> Iterator[BinaryIO]:
         refuse_unsafe(self._given)
         with opened_alone(self._model) as (file, self.is_unused):
-            durable_io.tidy(self._model)
+            durable_io.clean_up(self._model)
             try:
                 yield file
             finally:
                 with suppress(OSError):
-                    durable_io.tidy(self._model)
+                    durable_io.clean_up(self._model)
 
     def _record_for(self, file: BinaryIO) -> GgufUndoRecord:
         record, size = read_gguf_record(self._model), self._model.stat().st_size
@@ -138,12 +141,15 @@ class InPlaceGguf:
             raise ModelError(f"{self._given}: nothing to undo: {record_path(self._model, 'undo')} is absent{advice}")
         if record.matches_tensor_data(file, size):
             header = read_at(file, 0, size - record.data_size)
-            if record.knows_header(header) or (interrupted and self._is_torn(header, record)):
+            if record.knows_header(header) or (interrupted and self._is_half_written(header, record)):
                 return record
-        raise ModelError(f"{self._given} has changed since its repair, so its undo record does not fit{advice}")
+        raise ModelError(f"{self._given} has changed since its repair, so its undo record no longer applies{advice}")
 
-    def _is_torn(self, header: bytes, record: GgufUndoRecord) -> bool:
-        """Whether an interrupted write can have left this. A sound header of a file that replaced ours cannot."""
+    def _is_half_written(self, header: bytes, record: GgufUndoRecord) -> bool:
+        """Whether `header` could be what an interrupted write left behind.
+
+        A valid header that is no mix of our two belongs to another file, which has replaced ours.
+        """
         try:
             size = len(header) + record.data_size
             if read_header(BytesIO(header), size, "").data_start != len(header):
@@ -167,7 +173,7 @@ class InPlaceGguf:
         return method
 
     def _recover(self, file: BinaryIO, header: bytes, record: GgufUndoRecord) -> None:
-        """Leave the file whole with `header`, after a fault. If this fails too, the journal stays, and says so."""
+        """After a failure, leave the file intact with `header`. If that fails too, the journal stays."""
         with suppress(OSError, EndmarkError, ValueError):
             file.close()
             with self._model.open("r+b", buffering=0) as reopened:

@@ -1,4 +1,4 @@
-"""Writes a repaired model under a new name, with its other parts and its Modelfile: all of them, or none."""
+"""Writes a repaired GGUF under a new name, together with its other parts and its Modelfile, or writes nothing."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +38,7 @@ def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
 def header_writer(
     model: LocatedModel, edits: Sequence[Edit], progress: Progress | None
 ) -> Callable[[Stream, int, BinaryIO], None]:
-    """Given the model's first part and its size, it writes that part with the edits."""
+    """A function that takes a stream of the model's first part and its size, and writes that part with the edits."""
     location, header = model.location, model.header
     assert location is not None and header is not None
     tensors = fetch_tensors(model, edits)
@@ -66,7 +66,7 @@ def write_output(
         copy_bytes(stream, 0, size, output, progress)
 
     # The stack unwinds last in, first out, so the first part appears only once the rest are there.
-    with _saying_if_interrupted(location, paths[0]), ExitStack() as stack:
+    with _note_on_interruption(location, paths[0]), ExitStack() as stack:
         partial = stack.enter_context(staged(paths[0], header.file_size, force))
         if location.ollama:
             text = modelfile(location.ollama, paths[:-1]).encode(errors="replace")
@@ -74,12 +74,12 @@ def write_output(
         _write(location.parts[0], partial, paths[0], write_first)
         for part, path in zip(location.parts[1:], paths[1:], strict=False):
             partial = stack.enter_context(staged(path, 0, force))
-            if not _linked(part, partial):
+            if not _try_hard_link(part, partial):
                 _write(part, partial, path, write_later)
 
 
 @contextmanager
-def _saying_if_interrupted(location: Location, output: Path) -> Iterator[None]:
+def _note_on_interruption(location: Location, output: Path) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit) as interruption:
@@ -87,8 +87,8 @@ def _saying_if_interrupted(location: Location, output: Path) -> Iterator[None]:
         raise
 
 
-def _linked(part: ModelPart, target: Path) -> bool:
-    """Later parts are never edited, so they can share their bytes with the originals."""
+def _try_hard_link(part: ModelPart, target: Path) -> bool:
+    """The later parts of a split model are never edited, so they can be hard links to the originals."""
     with suppress(OSError):
         if isinstance(part, LocalPart):
             os.link(real(part.path), target)
@@ -103,7 +103,7 @@ def _write(part: ModelPart, partial: Path, target: Path, write: Callable[[Stream
             with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as output:
                 write(stream, size, output)
                 if target.exists():
-                    # Only a file that takes another's place is worth the wait, which is longer than the copy.
+                    # fsync takes longer than the copy, so it is used only when an existing file is replaced.
                     output.flush()
                     os.fsync(output.fileno())
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The undo record of a file repaired in place. docs/in-place.md gives the format."""
+"""The undo record of a GGUF that was repaired in place. docs/in-place.md gives the format."""
 
 import json
 from dataclasses import dataclass
@@ -21,13 +21,16 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
 
 @dataclass(frozen=True)
 class GgufUndoRecord:
-    """A repair changes only what comes before the data, so the data is always the file's last `data_size` bytes."""
+    """What it takes to restore a GGUF, and to tell that nobody else has changed it.
+
+    A repair changes only the header, so the tensor data is always the file's last `data_size` bytes.
+    """
 
     old_header: bytes
-    """All before the data, as it was before the first repair."""
+    """Every byte before the tensor data, as it was before the first repair."""
     data_size: int
     samples: tuple[tuple[int, int, str], ...]
-    """Offset within the data, length and hash."""
+    """Samples of the tensor data. Each has its offset within that data, its length and its SHA-256."""
     headers: tuple[tuple[int, str], ...]
     """Size and hash of the header before the latest repair, and after it."""
 
@@ -42,7 +45,7 @@ class GgufUndoRecord:
         return cls(read_at(file, 0, data_start), data_size, samples, ())
 
     def matches_tensor_data(self, file: BinaryIO, size: int) -> bool:
-        """Whether the file has a size that it had under our hands, and the same data."""
+        """Whether the file has one of the recorded sizes, and the sampled tensor data is unchanged."""
         start = size - self.data_size
         if start not in (len(self.old_header), *(length for length, _ in self.headers)):
             return False

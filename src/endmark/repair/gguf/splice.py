@@ -1,4 +1,4 @@
-"""Replaces what comes before a file's data, by the cheapest means that the file system has."""
+"""Replaces the header of a GGUF in place, by the cheapest method that the file system supports."""
 
 import os
 import shutil
@@ -27,9 +27,10 @@ def block_size(model: Path) -> int:
 def replace_header(
     model: Path, file: BinaryIO, header: bytes, data_size: int, progress: Progress | None, *, is_unused: bool
 ) -> Method:
-    """Safe to repeat after an interruption at any point, as it never moves the data from the file's end.
+    """Write `header` before the tensor data, which is the file's last `data_size` bytes.
 
-    Unless the file `is_unused` for certain, it is copied and renamed, so an engine that maps it keeps the old one.
+    That stays true at every step, so the call is safe to repeat after an interruption. Unless the file `is_unused` for
+    certain, it is copied and renamed, so that an engine that has it memory-mapped keeps the old one.
     """
     old_size = os.fstat(file.fileno()).st_size - data_size
     growth = len(header) - old_size

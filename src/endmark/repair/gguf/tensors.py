@@ -1,4 +1,4 @@
-"""Writes a GGUF with tensors added or replaced. The others keep their bytes."""
+"""Writes a GGUF with tensors added or replaced. The other tensors are copied byte for byte."""
 
 import struct
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,8 @@ def _fetch(model: LocatedModel, edit: NewTensor) -> TensorData:
         assert matched is not None
         tensor = Safetensors(matched.source.files, edit.origin).read("linear.weight")
     else:
-        # The source's rows are not quantized. One that only lies nearby may be another training run's.
+        # Prefer the source's rows, which are not quantized, but only if the user named the source. Files that merely
+        # lie beside the GGUF may come from another training run.
         weights = Safetensors(matched.source.files, matched.source.folder) if matched and matched.named else None
         names = [LM_HEAD_TENSOR] if edit.origin == "output.weight" else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
         if weights and (name := next((name for name in names if name in weights), None)):
@@ -36,7 +37,9 @@ def _fetch(model: LocatedModel, edit: NewTensor) -> TensorData:
         else:
             tensor = read_gguf_tensor(model.location, edit.origin, edit.rows)
     if tensor.shape != edit.shape:
-        raise ModelError(f"{model.name}: {edit.key} needs the shape {edit.shape}, but its origin has {tensor.shape}")
+        raise ModelError(
+            f"{model.name}: {edit.key} needs the shape {edit.shape}, but the tensor to copy has {tensor.shape}"
+        )
     return tensor
 
 
