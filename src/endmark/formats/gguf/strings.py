@@ -56,7 +56,7 @@ def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, spl
     Each remaining string has at least its length field, so it is always safe to `take` that many bytes. With `split`,
     the items are extracted in the same pass.
     """
-    length_at = struct.Struct(order + "Q").unpack_from
+    length_field = struct.Struct(order + "Q")
     pieces: list[bytes] = []
     items: list[bytes] = []
     rest = b""  # The start of a length field that the last piece ended in.
@@ -64,13 +64,12 @@ def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, spl
     while remaining:
         pieces.append(take(min(remaining * _LENGTH_SIZE - len(rest), _PIECE_SIZE)))
         window = rest + pieces[-1]
-        end, last_length_field = 0, len(window) - _LENGTH_SIZE
-        while end <= last_length_field:
-            start = end + _LENGTH_SIZE
-            end = start + length_at(window, end)[0]
-            remaining -= 1
-            if split:
-                items.append(window[start:end])
+        if split:
+            end = _split(window, length_field, items)
+            remaining = count - len(items)
+        else:
+            end, skipped = _skip(window, length_field)
+            remaining -= skipped
         rest = window[end:]
         if end > len(window):  # The last string goes on beyond this piece.
             pieces.append(take(end - len(window)))
@@ -80,6 +79,27 @@ def read_strings(take: Callable[[int], bytes], count: int, order: ByteOrder, spl
     if split:
         strings.items = items
     return strings
+
+
+def _split(window: bytes, length_field: struct.Struct, items: list[bytes]) -> int:
+    """Append each string whose length field is in `window`. Returns where the last ends, which may be beyond it."""
+    length_at, last_field = length_field.unpack_from, len(window) - _LENGTH_SIZE
+    end = 0
+    while end <= last_field:
+        start = end + _LENGTH_SIZE
+        end = start + length_at(window, end)[0]
+        items.append(window[start:end])
+    return end
+
+
+def _skip(window: bytes, length_field: struct.Struct) -> tuple[int, int]:
+    """Like `_split`, but only counts the strings. Returns where the last ends, and their number."""
+    length_at, last_field = length_field.unpack_from, len(window) - _LENGTH_SIZE
+    end = skipped = 0
+    while end <= last_field:
+        end += _LENGTH_SIZE + length_at(window, end)[0]
+        skipped += 1
+    return end, skipped
 
 
 def reread_strings(take: Callable[[int], bytes], known: Strings, split: bool) -> Strings:
