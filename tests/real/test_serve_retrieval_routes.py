@@ -104,7 +104,7 @@ def test_cuts_that_a_request_asks_for(embedder, e5):
     ]:
         vectors = embed(embedder, [LONG, [first, *text, last]], **fields)
         assert np.allclose(vectors, embed(embedder, [first, *kept, last]), atol=1e-4)
-    assert "cannot be cut to 1 " in refusal(embedder, "/v1/embeddings", input=LONG, truncate_prompt_tokens=1)
+    assert "cannot be truncated to 1 " in refusal(embedder, "/v1/embeddings", input=LONG, truncate_prompt_tokens=1)
 
 
 def test_a_huge_text_is_cut_where_a_long_one_is(embedder):

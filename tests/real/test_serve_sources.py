@@ -10,8 +10,8 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
 
+from endmark.backends.hf_tokenizer import source_tokenizer
 from endmark.locate.loader import load_one
-from endmark.serve.retrieve.weights.hf_tokenizer import source_tokenizer
 from support.command import assert_refused
 from support.engines import llama_server
 from support.real_models import MINILM, SMOL, converted, snapshot
@@ -149,7 +149,7 @@ def test_modernberts_head_follows_the_file(tmp_path):
         assert np.abs(rerank(server, QUERIES[0], PASSAGES[:5]) - right).max() < 0.01
     with llama_server(file, "--reranking", "-t", 1) as engine:
         assert np.abs(rerank(engine, QUERIES[0], PASSAGES[:5]) - right).max() > 0.1
-        assert_refused(refused(file, "--upstream", engine.url), "may not pool by cls")
+        assert_refused(refused(file, "--upstream", engine.url), "may not use cls pooling")
 
 
 @pytest.mark.parametrize(

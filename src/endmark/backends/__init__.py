@@ -1,1 +1,1 @@
-"""One protocol for a running engine, and one file for each kind."""
+"""Running inference engines: one interface, and one module for each engine."""

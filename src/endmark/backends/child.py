@@ -1,6 +1,6 @@
-"""The process that holds an engine. It reads one line of JSON, and ends when its standard input closes.
+"""The child process that runs an engine. It reads one line of JSON, and exits when its standard input closes.
 
-That happens however the parent dies, so no engine is left behind.
+Standard input closes however the parent dies, so no engine is ever left running.
 """
 
 import ctypes
@@ -36,7 +36,7 @@ def _parse_flags(params: Any, flags: list[str]) -> bool:
     """Fills xllamacpp's CommonParams with llama.cpp's own parser, which its library exports."""
     import xllamacpp
 
-    # The C++ struct must follow the Python object's head, and it begins with n_predict.
+    # The C++ struct must lie directly after the Python object header. Its first field is n_predict, so test that.
     struct, usual = id(params) + object.__basicsize__, params.n_predict
     params.n_predict = 0x656E646D
     if ctypes.c_int32.from_address(struct).value != params.n_predict:

@@ -3,53 +3,30 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import urlencode
 
 import aiohttp
 
-from endmark.backends.workload import Task, Workload
-from endmark.errors import EndmarkError, UsageError
+from endmark.backends.errors import EngineError, error_from_response
+from endmark.errors import UsageError
 
 Json: TypeAlias = dict[str, Any]
 
-# llama-server answers 500 for much that is the request's fault. These are the failures that are its own.
-_ENGINES_OWN_FAILURE = re.compile(r"compute error|failed to decode|invalid input batch|context size has been", re.I)
 _HEALTH_SECONDS = 3
 _FILE_SECONDS = 30
 
 
-class EngineError(EndmarkError):
-    """The engine refused a request, or failed. `status` is the one to give our own client."""
+class RawResponse(NamedTuple):
+    """An engine's HTTP response, unparsed."""
 
-    def __init__(self, status: int, message: str, param: str | None = None, details: Json | None = None) -> None:
-        super().__init__(message[:2000])
-        self.status = status
-        self.param = param
-        self.details = details or {}
-        """Its `type` and further fields, on which clients act."""
-
-
-class Relayed(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
-
-
-def _refusal(status: int, body: Any) -> EngineError:
-    error = body.get("error", body) if isinstance(body, dict) else body
-    fields = error if isinstance(error, dict) else {"message": error}
-    message = str(fields.get("message", error))
-    details = {name: value for name, value in fields.items() if name not in ("message", "code", "object")}
-    if status in (429, 503):
-        return EngineError(status, f"the engine is not ready: {message}", details=details)
-    if status not in (400, 413, 422, 500, 501) or _ENGINES_OWN_FAILURE.search(message):
-        return EngineError(502, f"the engine failed with HTTP {status}: {message}")
-    if details.get("type") == "server_error":
-        del details["type"]
-    return EngineError(501 if status == 501 else 400, message, details=details)
 
 
 def _no_answer(error: Exception) -> EngineError:
@@ -63,7 +40,46 @@ def _parsed(text: bytes | str) -> Any:
         raise EngineError(502, "the engine's reply is not JSON") from error
 
 
+@dataclass(eq=False)
+class PendingRequest:
+    prompt_bytes: int
+    """The request's size, an upper bound on its prompt's token count. It is 0 once generation has begun."""
+
+
+class Workload:
+    """The requests that an engine is working on, and those that we have cancelled. The watchdog reads it."""
+
+    def __init__(self) -> None:
+        self.awaited: set[PendingRequest] = set()
+        self.cancelled_at: float | None = None
+        """The time of the last cancellation, or None if the engine has since been seen to stop."""
+        self._cancelled_prompt_bytes = 0
+
+    @contextmanager
+    def task(self, size: int) -> Iterator[PendingRequest]:
+        self.awaited.add(task := PendingRequest(size))
+        try:
+            yield task
+        except BaseException as error:
+            if not isinstance(error, Exception):  # A cancellation, or a generator that is closed.
+                self.cancelled_at = time.monotonic()
+                self._cancelled_prompt_bytes += task.prompt_bytes
+            raise
+        finally:
+            self.awaited.remove(task)
+
+    @property
+    def prompt_bytes(self) -> int:
+        """The total size of the prompts that the engine may still be processing."""
+        return self._cancelled_prompt_bytes + sum(task.prompt_bytes for task in self.awaited)
+
+    def forget_cancellations(self) -> None:
+        self.cancelled_at, self._cancelled_prompt_bytes = None, 0
+
+
 class Client:
+    """An HTTP client for one engine. It keeps track of the requests that are in flight."""
+
     def __init__(self, url: str, key: str | None, connections: int | None = None, timeout: float | None = None) -> None:
         if url and not re.fullmatch(r"https?://[^\s@/]+(/\S*)?", url):
             raise UsageError("a server's address must be http://HOST:PORT or https://HOST, without a password")
@@ -71,10 +87,10 @@ class Client:
             raise UsageError("an API key must be printable ASCII")
         self.url = url.rstrip("/").removesuffix("/v1")
         self.routed_model: str | None = None
-        """The model that every call must name, on a router."""
+        """For a llama-server in router mode: the model that every call must name."""
         self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
-        # aiohttp, because httpx adds two milliseconds to each call. An idle connection holds one of llama-server's
-        # few threads, and it drops one after five seconds.
+        # aiohttp, because httpx adds two milliseconds to each call. The keep-alive is short because an idle connection
+        # occupies one of llama-server's few threads, and llama-server drops it after five seconds.
         pool = aiohttp.TCPConnector(limit=connections or 0, keepalive_timeout=2)
         limits = aiohttp.ClientTimeout(timeout, sock_connect=10)
         self._pooled = aiohttp.ClientSession(connector=pool, timeout=limits)
@@ -99,26 +115,28 @@ class Client:
         try:
             return await self._pooled.request(method, url, data=content, headers=headers, allow_redirects=False)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
-            # The engine had closed a kept connection, and may have closed the pool's others too.
+            # The engine had closed this keep-alive connection, and may have closed the others in the pool too.
             return await self._fresh.request(method, url, data=content, headers=headers, allow_redirects=False)
 
     @asynccontextmanager
     async def _exchange(
         self, path: str, body: Json | None, streams: bool
-    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, Task]]:
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, PendingRequest]]:
         if self.routed_model and body is not None:
             body = body | {"model": self.routed_model}
         try:
             content = None if body is None else json.dumps(body, allow_nan=False).encode()
         except ValueError as error:
-            raise EngineError(400, "the request holds a number that is not finite") from error
+            raise EngineError(400, "the request contains a number that is not finite") from error
         try:
             with self.workload.task(len(content or b"")) as task:
                 # Leaving before the end of the body closes the connection.
                 async with await self._send(path, content, streams) as response:
                     if response.status != 200:
                         text = await response.read()
-                        raise _refusal(response.status, _parsed(text) if text.startswith(b"{") else text[:200])
+                        raise error_from_response(
+                            response.status, _parsed(text) if text.startswith(b"{") else text[:200]
+                        )
                     yield response, task
         except (aiohttp.ClientError, OSError) as error:
             raise _no_answer(error) from error
@@ -130,8 +148,8 @@ class Client:
         query: Mapping[str, str],
         body: bytes = b"",
         content_type: str = "application/json",
-    ) -> Relayed:
-        """The reply as it is, whatever its status."""
+    ) -> RawResponse:
+        """Forwards a request, and returns the response unchanged, whatever its status."""
         if self.routed_model:
             query = {**query, "model": self.routed_model}
             body = body and self._for_the_routed_model(body)
@@ -146,8 +164,8 @@ class Client:
         except (ValueError, TypeError) as error:
             raise EngineError(400, "through a router, the body must be a JSON object") from error
 
-    async def public_file(self, path: str) -> Relayed:
-        """Asked for without our key, so that the engine gives only what it would give to anyone."""
+    async def public_file(self, path: str) -> RawResponse:
+        """Fetches a file without our API key, so that the engine returns only what is public."""
         async with self._fetching_a_file:
             return await self._fetch("GET", path, timeout=aiohttp.ClientTimeout(_FILE_SECONDS))
 
@@ -156,7 +174,7 @@ class Client:
         return (await self._fetch("GET", "/metrics", headers=self._headers)).body.decode(errors="replace")
 
     async def is_healthy(self) -> bool:
-        """Has a deadline, and never queues behind other calls. Those who ask at the same time share an answer."""
+        """Has a timeout, and never queues behind other calls. Concurrent callers share one health request."""
         if self._health is None or self._health.done():
             self._health = asyncio.create_task(self._answers_health())
         return await asyncio.shield(self._health)
@@ -168,10 +186,10 @@ class Client:
         except EngineError:
             return False
 
-    async def _fetch(self, method: str, path: str, **options: Any) -> Relayed:
+    async def _fetch(self, method: str, path: str, **options: Any) -> RawResponse:
         try:
             async with self._fresh.request(method, self.url + path, allow_redirects=False, **options) as response:
-                return Relayed(response.status, response.headers, await response.read())
+                return RawResponse(response.status, response.headers, await response.read())
         except (aiohttp.ClientError, OSError) as error:
             raise _no_answer(error) from error
 
@@ -180,7 +198,10 @@ class Client:
             return _parsed(await response.read() or b"null")
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
-        """The events of a stream. Closing the generator hangs up, which cancels the generation."""
+        """Yields the server-sent events of a stream.
+
+        Closing the generator disconnects, which cancels the generation.
+        """
         async with self._exchange(path, body, streams=True) as (response, task):
             pending = b""
             # Split as bytes: as text, a line separator inside a token would end the line.
@@ -192,7 +213,7 @@ class Client:
                         continue
                     event = _parsed(data)
                     if field == b"error" or "error" in event:
-                        raise _refusal(500, event)
+                        raise error_from_response(500, event)
                     if "prompt_progress" not in event:
                         task.prompt_bytes = 0
                     yield event

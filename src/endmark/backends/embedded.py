@@ -11,13 +11,13 @@ from endmark.backends.client import Json
 from endmark.backends.flags import server_flags
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.process import CHILD
-from endmark.backends.settings import LOOPBACK, USUAL_SLOTS, EngineOptions, Launch
+from endmark.backends.settings import DEFAULT_SLOTS, LOOPBACK, EngineOptions, LaunchConfig
 from endmark.formats.gguf import keys
 
 
 class Embedded(LlamaServer):
     profiles = LlamaServer.profiles[:1]
-    short_inputs_at_once = USUAL_SLOTS
+    short_input_slots = DEFAULT_SLOTS
 
     @staticmethod
     def is_installed() -> bool:
@@ -35,9 +35,9 @@ class Embedded(LlamaServer):
         return subprocess.run(CHILD, input=trial, capture_output=True).returncode == 0
 
     @staticmethod
-    def job(launch: Launch, options: EngineOptions, scratch: Path, port: int, key: str) -> Json:
-        # As llama-server does unless told otherwise.
-        usual_slots = {"n_parallel": USUAL_SLOTS, "kv_unified": True}
+    def job(launch: LaunchConfig, options: EngineOptions, scratch: Path, port: int, key: str) -> Json:
+        # These are llama-server's defaults.
+        usual_slots = {"n_parallel": DEFAULT_SLOTS, "kv_unified": True}
         if options.flags or (launch.overrides and Embedded.takes_flags()):
             flags = server_flags(launch, options, port, scratch)
             return {"embedded": {"api_keys": [key]}, "flags": flags, "usual_slots": usual_slots}

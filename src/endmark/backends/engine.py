@@ -1,60 +1,106 @@
-"""A running engine. All else asks it what it can do, and never which one it is."""
+"""The interface to a running engine.
+
+Where engines differ, the backend has a method that does the differing thing, so no caller needs to know which engine it
+has. The methods that are not `async` do no I/O, and the request planner calls only those.
+"""
 
 import asyncio
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from endmark.backends.client import Client, Json
-from endmark.backends.settings import Launch
+from endmark.backends.errors import RequestError
+from endmark.backends.hf_tokenizer import HfTokenizer
+from endmark.backends.settings import LaunchConfig
+from endmark.checks.findings import Finding
 from endmark.checks.model import ResolvedModel
 from endmark.contract.values import AppliedContract
+from endmark.models.retrievers import HeadSettings
 
 Biases = list[tuple[int | str, float | bool]]
+"""`logit_bias` as pairs of a token id (or text) and a bias. The bias `False` bans the token."""
+GenerationPath: TypeAlias = Literal["pass-through", "token-ids"]
+"""Whether a request goes to the engine's own OpenAI route, or endmark drives generation from token ids."""
+Feature: TypeAlias = Literal["/completion", "/infill", "multimodal_data", "verify"]
+_Layer = TypeVar("_Layer")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
-    """What an engine holds, and what it was seen to do."""
+class EngineInfo:
+    """What an engine has loaded, and how it was observed to behave when we connected to it."""
 
     name: str
-    """For people, such as `llama.cpp b9222`."""
+    """The name to display, such as `llama.cpp b9222`."""
     model: str
     context: int
-    """Per request."""
+    """The context size of one request, in tokens."""
     applied: AppliedContract
     profile: str
     """The engine profile that behaves most like it."""
     slots: int | None = None
-    answers_at_once: int = 1
-    """The greatest `n` that llama-server takes."""
+    max_choices: int = 1
+    """The largest `n` that the engine accepts in one request."""
     pools: bool = True
-    """False where it gives a vector for each token."""
-    keeps_lengths: bool = True
-    """False where it normalizes a vector whatever it is asked."""
+    """False if it returns one vector for each token."""
+    can_skip_normalization: bool = True
+    """False if it normalizes every vector, whatever the request says."""
     props: Json = field(default_factory=dict)
-    listed: Json = field(default_factory=dict)
-    """What `/v1/models` says of the model, and is worth passing on."""
+    model_entry: Json = field(default_factory=dict)
+    """The fields of its `/v1/models` entry that our own `/v1/models` repeats."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Controls:
-    """How a passed-through answer is to start and end, in no engine's spelling."""
+class StopControls:
+    """How a passed-through generation must start and stop. Each backend translates this into its own request fields."""
 
     biases: Biases
-    """The bans among them."""
-    bans_ends: bool
+    """The request's `logit_bias`, plus a ban for each of `banned_ids`."""
+    banned_ids: frozenset[int]
+    """The stop tokens that `ignore_eos` bans."""
     stop_ids: frozenset[int]
     stop_strings: list[str]
+    special_token_ids: Mapping[str, int]
+    """The id of each special token, by its text."""
+    contains_special_token: Callable[[str], bool]
     min_tokens: int = 0
-    stops_on_special_text: bool = False
     adds_prefix: bool = False
+    """Whether the chat template leaves out a BOS that the model needs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatNeeds:
+    """What a chat request needs, from which the backend chooses its path."""
+
+    requires_ids: str | None = None
+    """A feature that a plain chat route does not provide, such as `min_tokens`, in words for an error message."""
+    prefers_ids: bool = False
+    """Whether generating from token ids gives a more exact result, though a chat route would do."""
+    requires_chat_route: str | None = None
+    """A feature that only the engine's chat route provides, such as tool call parsing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankRoute:
+    """How the engine's own `/v1/rerank` treats one model."""
+
+    output: Literal["logit", "probability", "final score"]
+    """What `relevance_score` is. The probability is that of "yes"; a final score needs no further activation."""
+    parses_special_tokens: bool
+    """Whether special-token text in a query or document becomes that token."""
+    fixed_head: HeadSettings | None = None
+    """What it computes for a head with a layer norm, if it does not follow the model's own settings."""
+    errors: Sequence[Finding] = ()
+    """The errors of the model file that make its scores wrong."""
 
 
 class Slots:
-    """Held while a request computes. Requests wait here, where a hang-up costs the engine nothing."""
+    """A semaphore that a request holds while the engine computes.
+
+    A client that disconnects while it waits here costs the engine nothing.
+    """
 
     def __init__(self, count: int | None = None) -> None:
         self._free = asyncio.Semaphore(count or sys.maxsize)
@@ -72,29 +118,25 @@ class Slots:
 
 
 class Engine(ABC):
-    has_native_routes: ClassVar[bool] = False
-    """llama-server's own, on which generation by ids is built."""
-    takes_stop_controls: ClassVar[bool] = False
-    """Whether it honours `min_tokens` and stop ids itself, and bans under a grammar too."""
-    reads_source: ClassVar[bool] = False
-    """Whether its tokenizer, pooling and head come from the source's files, and not from the GGUF's keys."""
+    unsupported: ClassVar[Mapping[Feature, tuple[str, str | None, int]]] = {}
+    """For each feature that the engine lacks: the error's message, its `param` and its HTTP status."""
     raw_vector_fields: ClassVar[Json] = {}
-    """What asks it not to normalize."""
+    """The request fields that turn off the normalization of embeddings."""
     running_usage_fields: ClassVar[Json] = {}
-    """What asks it to tell the prompt's length from the start of a stream."""
+    """The request fields that make a stream report the prompt's token count from its first chunk."""
     raw_score_fields: ClassVar[Json] = {}
-    """What asks it for a reranker's logit."""
-    survey: Survey
+    """The request fields that make a reranker return its logit."""
+    info: EngineInfo
 
-    def __init__(self, client: Client, launch: Launch | None = None) -> None:
+    def __init__(self, client: Client, launch: LaunchConfig | None = None) -> None:
         """`launch` is None for an upstream."""
         self.client = client
         self.launch = launch
         self.slot = Slots()
 
     @abstractmethod
-    async def surveyed(self, resolved: ResolvedModel, listed: Json) -> Survey:
-        """`listed` is its entry in `/v1/models`."""
+    async def inspect(self, resolved: ResolvedModel, model_entry: Json) -> EngineInfo:
+        """Observes the engine's behaviour. `model_entry` is the model's entry in `/v1/models`."""
 
     @abstractmethod
     async def tokenize(
@@ -106,32 +148,84 @@ class Engine(ABC):
 
     @abstractmethod
     async def chat_text(self, body: Json) -> str:
-        """The prompt that its chat route makes of a request."""
+        """Returns the prompt that the engine's chat route renders for a request."""
 
     @abstractmethod
     async def chat_ids(self, body: Json) -> list[int]:
-        """The same, as the model gets it."""
+        """Returns the token ids that the model gets for a chat request."""
+
+    async def token_pieces(self, tokens: Sequence[int]) -> list[Json]:
+        """Returns each id with its text, as `/tokenize` does for `with_pieces`."""
+        raise RequestError("with_pieces is not supported by this engine", "with_pieces")
+
+    def why_unsupported(self, feature: Feature) -> str | None:
+        return self.unsupported[feature][0] if feature in self.unsupported else None
+
+    def require_support(self, feature: Feature) -> None:
+        if feature in self.unsupported:
+            raise RequestError(*self.unsupported[feature])
 
     @abstractmethod
-    def control_fields(self, controls: Controls) -> Json: ...
+    def chat_path(self, needs: ChatNeeds) -> GenerationPath:
+        """Chooses the path for a chat request. Raises RequestError if no path provides all that it needs."""
 
-    def respelled(self, fields: Json) -> Json:
-        """A request's sampling fields, with those that it knows under another name."""
+    @abstractmethod
+    def completion_path(self, fields: Json) -> GenerationPath:
+        """Chooses the path for a completion request. Raises RequestError for a field that would be lost."""
+
+    @abstractmethod
+    def control_fields(self, controls: StopControls) -> Json:
+        """Translates the stop controls into the engine's request fields."""
+
+    def translate_sampling_fields(self, fields: Json) -> Json:
+        """Returns a request's sampling fields, adding the engine's own name for any that it names differently."""
         return fields
+
+    def biases_under_grammar(self, biases: Biases, grammar_field: str, bans_stops_by: str | None) -> Biases:
+        """Returns the biases to send with a grammar.
+
+        `bans_stops_by` names the request field, if any, that bans a stop token.
+        """
+        return biases
+
+    def restrict_tools(self, allowed_tools: list[Json], mode: str) -> Json:
+        """Returns the request fields to change so that the engine honours a `tool_choice` that names tools."""
+        return {}
+
+    def truncates_prompt(self, fields: Json) -> bool:
+        """Whether these request fields make the engine truncate a prompt that exceeds the context."""
+        return False
+
+    def max_input_tokens(self, is_causal: bool) -> int:
+        return self.info.context
+
+    def replacement_tokenizer(self, resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
+        """Returns a local tokenizer for an embedder or reranker, if the engine's own is known to be inexact."""
+        return None
+
+    @abstractmethod
+    def layers_left_to_apply(self, layers: list[_Layer]) -> list[_Layer]:
+        """Of the source's layers after pooling that the GGUF lacks, returns those that the engine does not apply."""
+
+    @abstractmethod
+    def rerank_route(self, resolved: ResolvedModel) -> RerankRoute: ...
 
     def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         return self.client.events(path, body)
 
-    async def whole(self, path: str, body: Json, tidied: Callable[[Json], Json]) -> Json:
-        """`tidied` gets the reply, or each chunk where the reply is put together from a stream."""
-        return tidied(await self.client.call(path, body))
+    async def complete_reply(self, path: str, body: Json, postprocess: Callable[[Json], Json]) -> Json:
+        """Returns a complete reply.
+
+        `postprocess` is applied to it, or to each chunk if it is assembled from a stream.
+        """
+        return postprocess(await self.client.call(path, body))
 
     @property
     def takes_media(self) -> bool:
-        return any(self.survey.props.get("modalities", {}).values())
+        return any(self.info.props.get("modalities", {}).values())
 
-    async def wrapping(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The ids that it puts before and after a text."""
+    async def added_special_tokens(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Returns the ids, such as BOS and EOS, that the engine adds before and after a text."""
         (plain,), (wrapped,) = [await self.tokenize(["a"], True, add_special) for add_special in (False, True)]
         start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(plain)] == plain), 0)
         return tuple(wrapped[:start]), tuple(wrapped[start + len(plain) :])

@@ -3,25 +3,27 @@
 from itertools import pairwise
 from pathlib import Path
 
-from endmark.backends.settings import LOOPBACK, EngineOptions, Launch
+from endmark.backends.settings import LOOPBACK, EngineOptions, LaunchConfig
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Edit
 from endmark.repair.launch_flags import override_flags
 
-# These would cut the engine off from us, open it to others, or put another model behind the contract.
-_OURS = (
+# These flags would make the engine unreachable for us, expose it to others, or load a different model.
+_RESERVED_FLAGS = (
     *("--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file"),
     *("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "--models-dir", "--models-preset"),
 )
 
 
-def refuse_our_flags(flags: tuple[str, ...]) -> None:
+def refuse_reserved_flags(flags: tuple[str, ...]) -> None:
     if flags and not flags[0].startswith("-"):
         raise UsageError(f"unrecognized argument: {flags[0]}; the engine's own flags go after --")
     for flag in flags:
-        if flag.partition("=")[0].replace("_", "-") in _OURS:
-            raise UsageError(f"{flag} cannot go to the engine: endmark sets its model, its address and its key")
+        if flag.partition("=")[0].replace("_", "-") in _RESERVED_FLAGS:
+            raise UsageError(
+                f"{flag} cannot be passed to the engine: endmark sets its model, its address and its API key"
+            )
 
 
 def slots_in(flags: tuple[str, ...]) -> int | None:
@@ -35,8 +37,8 @@ def number_in(flags: tuple[str, ...], *names: str) -> int | None:
     return int(given[-1]) if given else None
 
 
-def server_flags(launch: Launch, options: EngineOptions, port: int, scratch: Path) -> list[str]:
-    """The operator's own come last, and so win."""
+def server_flags(launch: LaunchConfig, options: EngineOptions, port: int, scratch: Path) -> list[str]:
+    """Builds the command line. The operator's flags come last, so that they override ours."""
     valued = {
         "--model": launch.model.absolute(),
         "--host": LOOPBACK,

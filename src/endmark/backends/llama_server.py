@@ -1,4 +1,7 @@
-"""llama-server: one on PATH that we start, or an upstream. Some builds misstate their number, so it is never used."""
+"""llama-server, either started from PATH or running as an upstream.
+
+Some builds misreport their build number, so their behaviour is observed and never inferred from it.
+"""
 
 import asyncio
 import re
@@ -10,30 +13,42 @@ from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-from endmark.backends.client import EngineError, Json
-from endmark.backends.engine import Controls, Engine, Survey
+from endmark.backends.client import Json
+from endmark.backends.engine import Biases, ChatNeeds, Engine, EngineInfo, GenerationPath, RerankRoute, StopControls
+from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.flags import server_flags
-from endmark.backends.merging import whole_reply
-from endmark.backends.settings import EngineOptions, Launch
+from endmark.backends.hf_tokenizer import HfTokenizer
+from endmark.backends.settings import EngineOptions, LaunchConfig
+from endmark.backends.stream_assembly import assemble_reply
+from endmark.backends.wordpiece import wordpiece_tokenizer
+from endmark.checks.diagnose import diagnose
 from endmark.checks.model import ResolvedModel
+from endmark.checks.rerank import SPOILING
 from endmark.engines.llama_cpp import profiles
+from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
+from endmark.models.retrievers import HeadSettings
 
 _PROGRAM = "llama-server"
 _LONG_TEXT = 1 << 17
+_PIECES_PER_CALL = 1 << 14
+_STRONGEST_BIAS = -1000.0
+_Layer = TypeVar("_Layer")
 
 
 class LlamaServer(Engine):
-    has_native_routes = True
     raw_vector_fields: ClassVar[Json] = {"embd_normalize": -1}
     running_usage_fields: ClassVar[Json] = {"timings_per_token": True}
     profiles: ClassVar[tuple[str, ...]] = tuple(profile.name for profile in profiles.PROFILES)
-    """The builds that it may be, the newest first."""
-    short_inputs_at_once: ClassVar[int] = 16
-    """A build with BLAS converts all its weights for each batch, so it is slow on a few sentences at a time."""
+    """The profiles of the builds that this engine may be, newest first."""
+    short_input_slots: ClassVar[int] = 16
+    """The number of slots for an encoder with a short context.
+
+    A BLAS build converts all its weights for each batch, so small batches are slow.
+    """
 
     @staticmethod
     def is_installed() -> bool:
@@ -52,18 +67,20 @@ class LlamaServer(Engine):
         return True
 
     @staticmethod
-    def job(launch: Launch, options: EngineOptions, scratch: Path, port: int, key: str) -> Json:
-        """What `child.py` needs to start it."""
+    def job(launch: LaunchConfig, options: EngineOptions, scratch: Path, port: int, key: str) -> Json:
+        """Returns what `child.py` needs to start the engine."""
         command = [shutil.which(_PROGRAM) or _PROGRAM, *server_flags(launch, options, port, scratch)]
         return {"command": command, "environment": {"LLAMA_API_KEY": key}}
 
     @cached_property
     def _tokenizing_a_long_text(self) -> asyncio.Lock:
-        """It takes over a hundred bytes for each character, on as many threads as it gets requests."""
+        """Long texts go one at a time, because llama-server uses over 100 bytes per character, on one thread per
+        request.
+        """
         return asyncio.Lock()
 
     async def tokenize(self, texts: Sequence[str], parse_special: bool, add_special: bool = False) -> list[list[int]]:
-        # It passes ids in a mixed list through, so one call serves for many texts.
+        # /tokenize copies the ids in a mixed list to its output, so -1 can separate many texts in one call.
         content = [item for text in texts for item in (text, -1)]
         body = {"content": content, "parse_special": parse_special, "add_special": add_special}
         async with self._tokenizing_a_long_text if sum(map(len, texts)) > _LONG_TEXT else nullcontext():
@@ -81,20 +98,87 @@ class LlamaServer(Engine):
         request = {"content": await self.chat_text(body), "add_special": True}
         return list((await self.client.call("/tokenize", request))["tokens"])
 
-    def control_fields(self, controls: Controls) -> Json:
-        # Both are always sent, as builds differ in which of them lifts an engine's own --ignore-eos.
+    async def token_pieces(self, tokens: Sequence[int]) -> list[Json]:
+        # The reply takes far more memory than the ids, so each distinct token is requested only once.
+        distinct, pieces = list(set(tokens)), dict[int, Json]()
+        for start in range(0, len(distinct), _PIECES_PER_CALL):
+            body = {"content": distinct[start : start + _PIECES_PER_CALL], "with_pieces": True}
+            pieces |= {entry["id"]: entry for entry in (await self.client.call("/tokenize", body))["tokens"]}
+        return [pieces[token] for token in tokens]
+
+    def chat_path(self, needs: ChatNeeds) -> GenerationPath:
+        if needs.requires_ids and needs.requires_chat_route:
+            conflict = f"{needs.requires_ids} cannot be combined with {needs.requires_chat_route}"
+            raise RequestError(f"{conflict}, because llama-server's chat route does not accept token ids")
+        if needs.requires_chat_route or not (needs.requires_ids or needs.prefers_ids):
+            return "pass-through"
+        return "token-ids"
+
+    def completion_path(self, fields: Json) -> GenerationPath:
+        if fields.get("echo") and "logprobs" in fields:
+            raise RequestError(
+                "echo cannot be combined with logprobs, because the engine returns no logprobs for a prompt", "echo"
+            )
+        if fields.get("best_of", 1) not in (1, fields.get("n")):
+            raise RequestError("best_of is not supported by llama-server", "best_of")
+        if fields.get("suffix"):
+            raise RequestError("suffix is not supported by llama-server; use /infill instead", "suffix")
+        return "token-ids"
+
+    def control_fields(self, controls: StopControls) -> Json:
+        # Builds differ in whether `ignore_eos` or `logit_bias` overrides the engine's --ignore-eos, so send both.
         return {"ignore_eos": False, "logit_bias": controls.biases, "stop": controls.stop_strings}
 
-    def respelled(self, fields: Json) -> Json:
+    def biases_under_grammar(self, biases: Biases, grammar_field: str, bans_stops_by: str | None) -> Biases:
+        # Some builds abort when every token that the grammar allows is banned.
+        if bans_stops_by:
+            raise RequestError(
+                f"{bans_stops_by} cannot be combined with {grammar_field}, whose grammar needs a stop token to finish",
+                grammar_field,
+            )
+        return [(key, _STRONGEST_BIAS if bias is False else max(bias, _STRONGEST_BIAS)) for key, bias in biases]
+
+    def restrict_tools(self, allowed_tools: list[Json], mode: str) -> Json:
+        # llama-server treats a `tool_choice` that names tools as "auto", so it must not see the other tools.
+        return {"tools": allowed_tools, "tool_choice": mode}
+
+    def max_input_tokens(self, is_causal: bool) -> int:
+        # It rejects an input that fills a causal model's context exactly.
+        return self.info.context - is_causal
+
+    def replacement_tokenizer(self, resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
+        return wordpiece_tokenizer(resolved, parse_special)
+
+    def layers_left_to_apply(self, layers: list[_Layer]) -> list[_Layer]:
+        return layers
+
+    def rerank_route(self, resolved: ResolvedModel) -> RerankRoute:
+        needed, loaded = resolved.needed, resolved.edited(self.launch.overrides if self.launch else ())
+        errors = diagnose(loaded, [self.info.profile]).errors
+        ends_in_softmax = resolved.metadata.architecture in NEWEST.yes_no_heads and bool(needed.answers)
+        return RerankRoute(
+            output="probability" if ends_in_softmax else "final score" if needed.prompt else "logit",
+            parses_special_tokens=bool(needed.prompt),
+            fixed_head=HeadSettings(),
+            errors=[error for error in errors if any(error.rule == rule.id for rule in SPOILING)],
+        )
+
+    def translate_sampling_fields(self, fields: Json) -> Json:
+        wanted = fields.get("response_format", {})
+        if not isinstance(wanted, dict) or (wanted.get("type") or "text") not in ("text", "json_object", "json_schema"):
+            raise RequestError("response_format needs the type text, json_object or json_schema", "response_format")
         penalty = fields.get("repetition_penalty", 1)
         if penalty == 1 or "repeat_penalty" in fields:
             return fields
         # In transformers and vLLM the penalty covers the whole context.
-        return {"repeat_penalty": penalty, "repeat_last_n": self.survey.context} | fields
+        return {"repeat_penalty": penalty, "repeat_last_n": self.info.context} | fields
 
-    def _rounds(self, body: Json) -> Iterator[tuple[int, Json]]:
-        """Requests for as many answers as it gives at once, each with the number of its first answer."""
-        wanted, at_once = body.get("n", 1), self.survey.answers_at_once
+    def _split_by_choices(self, body: Json) -> Iterator[tuple[int, Json]]:
+        """Splits a request whose `n` is too large for the engine.
+
+        Yields each part with the index of its first choice.
+        """
+        wanted, at_once = body.get("n", 1), self.info.max_choices
         if wanted <= at_once:
             yield 0, body
             return
@@ -104,48 +188,51 @@ class LlamaServer(Engine):
 
     async def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         generated, identity = 0, None
-        for first, request in self._rounds(body):
+        for first, request in self._split_by_choices(body):
             async with aclosing(super().stream(path, request)) as events:
                 async for event in events:
                     event["id"] = identity = identity or event.get("id")
                     for choice in event.get("choices") or ():
                         choice["index"] += first
-                    if usage := event.get("usage"):  # It counts each of several answers by itself.
+                    if usage := event.get("usage"):  # llama-server reports the usage of each choice separately.
                         usage["completion_tokens"] = generated = generated + usage["completion_tokens"]
                         usage["total_tokens"] = usage["prompt_tokens"] + generated
                     yield event
 
-    async def whole(self, path: str, body: Json, tidied: Callable[[Json], Json]) -> Json:
+    async def complete_reply(self, path: str, body: Json, postprocess: Callable[[Json], Json]) -> Json:
         if not (body.get("logprobs") and body.get("tools")):
-            # When busy, it notices a hang-up only as it next writes, so a whole reply is streamed too.
+            # A busy llama-server notices a disconnect only when it next writes, so use a stream here too.
             streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-            return await whole_reply(self.stream(path, streamed), tidied)
-        # It refuses to stream these.
-        reply, *others = [await self.client.call(path, request) for _, request in self._rounds(body)]
+            return await assemble_reply(self.stream(path, streamed), postprocess)
+        # llama-server cannot stream logprobs together with tools.
+        reply, *others = [await self.client.call(path, request) for _, request in self._split_by_choices(body)]
         for other in others:
             first = len(reply["choices"])
             reply["choices"] += [choice | {"index": first + choice["index"]} for choice in other["choices"]]
             for count in "completion_tokens", "total_tokens":
                 reply["usage"][count] += other["usage"]["completion_tokens"]
-        return tidied(reply)
+        return postprocess(reply)
 
     async def task_count(self) -> int:
-        """The tasks that it is working on or has queued. The answer comes from the loop that does that work."""
+        """Returns the number of running and queued tasks.
+
+        The main loop answers this, so a stuck engine does not reply.
+        """
         counts = re.findall(r"^llamacpp:requests_(?:processing|deferred) (\d+)", await self.client.metrics(), re.M)
         return sum(map(int, counts))
 
     async def seconds_for_a_token(self) -> float:
         started = time.monotonic()
-        with suppress(EngineError):  # A token that is no whole character can fail the reply.
+        with suppress(EngineError):  # The request can fail if the token is an incomplete UTF-8 character.
             await self.client.call("/completion", {"prompt": [0], "n_predict": 1})
         return time.monotonic() - started
 
-    async def surveyed(self, resolved: ResolvedModel, listed: Json) -> Survey:
-        props, markers = await self.client.call("/props"), resolved.needed.markers
+    async def inspect(self, resolved: ResolvedModel, model_entry: Json) -> EngineInfo:
+        props, special_tokens = await self.client.call("/props"), resolved.needed.markers
         profile = await self._nearest_profile(resolved)
-        prefix, suffix = await self.wrapping()
-        encoded = await self.tokenize(list(map(resolved.vocabulary.text, markers)), parse_special=True)
-        split = frozenset(token for token, ids in zip(markers, encoded, strict=True) if token not in ids)
+        prefix, suffix = await self.added_special_tokens()
+        encoded = await self.tokenize(list(map(resolved.vocabulary.text, special_tokens)), parse_special=True)
+        split = frozenset(token for token, ids in zip(special_tokens, encoded, strict=True) if token not in ids)
         applied = replace(
             resolved.view(profile, self.launch.overrides if self.launch else ()).applied,
             prefix=prefix,
@@ -156,19 +243,19 @@ class LlamaServer(Engine):
             chat_strips=prefix or await self._stripped_anyway(resolved),
             splits=split.__contains__,
         )
-        pools, keeps_lengths = await self._vectors(resolved)
+        pools, can_skip_normalization = await self._vectors(resolved)
         number = re.match(r"b(\d{2,})", str(props.get("build_info")))
-        return Survey(
+        return EngineInfo(
             name=f"llama.cpp {number[0]}" if number else "llama.cpp",
-            model=listed["id"],
+            model=model_entry["id"],
             context=props["default_generation_settings"]["n_ctx"],
             applied=applied,
             profile=profile,
             slots=props.get("total_slots"),
-            answers_at_once=props["total_slots"] if resolved.generates and await self._gives_several_answers() else 1,
-            listed={"meta": listed["meta"]} if listed.get("meta") else {},
+            max_choices=props["total_slots"] if resolved.generates and await self._gives_several_answers() else 1,
+            model_entry={"meta": model_entry["meta"]} if model_entry.get("meta") else {},
             pools=pools,
-            keeps_lengths=keeps_lengths,
+            can_skip_normalization=can_skip_normalization,
             props=props,
         )
 
@@ -178,7 +265,9 @@ class LlamaServer(Engine):
         return False
 
     async def _stops(self, resolved: ResolvedModel) -> tuple[int, ...]:
-        """Makes the model choose each id that any build stops on, or that `ignore_eos` bans in this one."""
+        """Finds the engine's stop tokens, by forcing each id that any build stops on or that `ignore_eos` bans in this
+        one.
+        """
         banned, start = set(), {"prompt": [0], "n_predict": 1, "temperature": 0}
         with suppress(EngineError):
             reply = await self.client.call("/completion", start | {"ignore_eos": True})
@@ -186,13 +275,13 @@ class LlamaServer(Engine):
         possible = (resolved.view(profile).applied.stop for profile in self.profiles)
         stops = []
         for token in sorted(banned.union(resolved.needed.stop, *resolved.needed.alternatives.values(), *possible)):
-            with suppress(EngineError):  # A token that is no whole character can fail the reply, and is no stop.
+            with suppress(EngineError):  # An incomplete UTF-8 character can fail the request; it is not a stop token.
                 body = start | {"ignore_eos": False, "logit_bias": [[token, 1000]]}
                 stops += [token] if (await self.client.call("/completion", body))["stop_type"] == "eos" else []
         return tuple(stops)
 
     async def _nearest_profile(self, resolved: ResolvedModel) -> str:
-        """Builds differ in how they lay out a pair, which shows in its length. All else is observed directly."""
+        """Finds the build's profile from the token count of a reranker's pair. All else is observed directly."""
         if resolved.kind == "reranker":
             with suppress(EngineError):
                 (letter,) = await self.tokenize(["a"], parse_special=False)
@@ -205,7 +294,7 @@ class LlamaServer(Engine):
         return self.profiles[0]
 
     async def _stripped_anyway(self, resolved: ResolvedModel) -> tuple[int, ...]:
-        """Old builds take a template's BOS away though they add none."""
+        """Returns the BOS if the engine strips it from a rendered chat without adding one, as old builds do."""
         bos = resolved.metadata.token(keys.BOS)
         if bos is not None and resolved.turns.opening[:1] == (bos,):
             with suppress(EngineError):
@@ -214,12 +303,12 @@ class LlamaServer(Engine):
         return ()
 
     async def _vectors(self, resolved: ResolvedModel) -> tuple[bool, bool]:
-        """Whether it pools, and whether it leaves a vector its own length."""
+        """Returns whether the engine pools, and whether it can return vectors that are not normalized."""
         if self.launch or resolved.kind != "embedding":
             return not self.launch or self.launch.pooling != "none", True
         try:
             (entry,) = await self.client.call("/embedding", {"input": [[0, 0]], **self.raw_vector_fields})
         except EngineError as error:
-            raise UsageError(f"--upstream gives no vectors: {error}") from error
+            raise UsageError(f"--upstream does not return embeddings: {error}") from error
         pools = len(entry["embedding"]) == 1
         return pools, not pools or abs(sum(value * value for value in entry["embedding"][0]) - 1) > 2e-4

@@ -1,4 +1,4 @@
-"""An engine that we start: on loopback, behind a key of its own."""
+"""The process of an engine that endmark starts. It listens on loopback and requires a random API key."""
 
 import json
 import os
@@ -22,7 +22,7 @@ CHILD = (sys.executable, "-P", str(Path(__file__).with_name("child.py")))
 
 class EngineProcess:
     def __init__(self, job: Callable[[int, str], dict[str, Any]]) -> None:
-        """`job` is given a port and a key."""
+        """`job` takes a port and an API key, and returns the input for `child.py`."""
         self._job = job
         self._child: subprocess.Popen[bytes] | None = None
         self._log: deque[bytes] = deque(maxlen=200)

@@ -1,4 +1,4 @@
-"""The operator's choice of engine, and what the model needs of one that we start."""
+"""The operator's engine options, and the configuration with which an engine is launched."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 from endmark.formats.gguf.metadata import Edit
 
 LOOPBACK = "127.0.0.1"
-USUAL_SLOTS = 4
-USUAL_BATCH = 2048
+DEFAULT_SLOTS = 4
+DEFAULT_BATCH = 2048
 _SPARE_HTTP_THREADS = 8
 
 
@@ -16,7 +16,7 @@ class EngineOptions:
     backend: str | None = None
     upstream: str | None = None
     upstream_model: str | None = None
-    """Which one, where the upstream has several."""
+    """The model to use, if the upstream serves several."""
     upstream_key: str | None = field(default=None, repr=False)
     context: int | None = None
     threads: int | None = None
@@ -24,22 +24,22 @@ class EngineOptions:
     gpu_layers: int | None = None
     mmproj: str | None = None
     flags: tuple[str, ...] = ()
-    """llama-server's own."""
+    """Extra llama-server flags, given after `--`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class LaunchConfig:
     model: Path
     context: int | None = None
     slots: int | None = None
     batch: int | None = None
     pooling: str | None = None
-    """Set for an engine that gives vectors or scores and does not generate."""
+    """Set for embedding and reranking, and None for generation."""
     overrides: tuple[Edit, ...] = ()
-    """Keys to take in place of the file's, for an engine that takes flags."""
+    """GGUF keys to override at launch, if the engine accepts flags."""
     special: bool = False
-    """Whether special tokens are printed, so that stop strings can name them."""
+    """Whether the engine prints special tokens (`--special`), so that stop strings can match them."""
 
     @property
     def http_threads(self) -> int:
-        return (self.slots or USUAL_SLOTS) + _SPARE_HTTP_THREADS
+        return (self.slots or DEFAULT_SLOTS) + _SPARE_HTTP_THREADS

@@ -1,16 +1,22 @@
-"""vLLM, which is only ever an upstream."""
+"""vLLM, which endmark uses only as an upstream.
 
-from collections.abc import Sequence
+vLLM takes its tokenizer, pooling and head from Hugging Face files, not from the GGUF's keys. Its OpenAI routes support
+`min_tokens` and `stop_token_ids`, so every request is passed through.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-from endmark.backends.client import EngineError, Json
-from endmark.backends.engine import Controls, Engine, Survey
+from endmark.backends.client import Json
+from endmark.backends.engine import ChatNeeds, Engine, EngineInfo, Feature, GenerationPath, RerankRoute, StopControls
+from endmark.backends.errors import EngineError
 from endmark.checks.model import ResolvedModel
 from endmark.engines import vllm
 from endmark.engines.llama_cpp import profiles
 
 _BAN = -100
+_Layer = TypeVar("_Layer")
 _CHAT_FIELDS = (
     *("model", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
@@ -18,8 +24,16 @@ _CHAT_FIELDS = (
 
 
 class Vllm(Engine):
-    takes_stop_controls = True
-    reads_source = True
+    unsupported: ClassVar[Mapping[Feature, tuple[str, str | None, int]]] = {
+        "/completion": ("/completion is llama-server's route; with this engine use /v1/completions", None, 400),
+        "/infill": ("/infill is llama-server's route, which this engine lacks", None, 501),
+        "multimodal_data": (
+            "multimodal_data needs llama-server; with this engine, send media in a chat",
+            "prompt",
+            400,
+        ),
+        "verify": ("the engine does not read the GGUF's metadata; use `probe`", None, 501),
+    }
     running_usage_fields: ClassVar[Json] = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     raw_score_fields: ClassVar[Json] = {"use_activation": False}
 
@@ -27,9 +41,9 @@ class Vllm(Engine):
     def is_listed_by(entry: Json) -> bool:
         return entry.get("owned_by") == "vllm"
 
-    async def surveyed(self, resolved: ResolvedModel, listed: Json) -> Survey:
+    async def inspect(self, resolved: ResolvedModel, model_entry: Json) -> EngineInfo:
         view = resolved.view(vllm.PROFILE.name)
-        # It does not say where it stops, so whatever any engine takes for an end may be one.
+        # vLLM does not report its stop tokens, so any token that another engine stops on may be one.
         possible = {token for other in profiles.PROFILES for token in resolved.view(other.name).applied.stop}
         applied = replace(
             view.applied,
@@ -37,14 +51,14 @@ class Vllm(Engine):
             by_chance=frozenset(possible.difference(view.applied.stop)),
             unknown={"pooling": view.unknown} if view.unknown else view.applied.unknown,
         )
-        context = listed["max_model_len"]
-        return Survey(
+        context = model_entry["max_model_len"]
+        return EngineInfo(
             name=view.name,
-            model=listed["id"],
+            model=model_entry["id"],
             context=context,
             applied=applied,
             profile=view.name,
-            listed={"max_model_len": context},
+            model_entry={"max_model_len": context},
         )
 
     async def tokenize(self, texts: Sequence[str], parse_special: bool, add_special: bool = False) -> list[list[int]]:
@@ -61,16 +75,35 @@ class Vllm(Engine):
         reply = await self.client.call("/tokenize", {name: body[name] for name in _CHAT_FIELDS if name in body})
         return list(reply["tokens"])
 
-    def control_fields(self, controls: Controls) -> Json:
+    def chat_path(self, needs: ChatNeeds) -> GenerationPath:
+        return "pass-through"
+
+    def completion_path(self, fields: Json) -> GenerationPath:
+        return "pass-through"
+
+    def truncates_prompt(self, fields: Json) -> bool:
+        return bool(fields.get("truncate_prompt_tokens"))
+
+    def layers_left_to_apply(self, layers: list[_Layer]) -> list[_Layer]:
+        return []
+
+    def rerank_route(self, resolved: ResolvedModel) -> RerankRoute:
+        return RerankRoute(output="final score", parses_special_tokens=True)
+
+    def control_fields(self, controls: StopControls) -> Json:
         if any(isinstance(key, str) for key, _ in controls.biases):
-            raise EngineError(400, "logit_bias takes only token ids in front of vLLM", "logit_bias")
+            raise EngineError(400, "logit_bias accepts only token ids when the engine is vLLM", "logit_bias")
+        # A stop string that is exactly one special token is sent as its id.
+        special = controls.special_token_ids
+        named = {special[text] for text in controls.stop_strings if text in special}
+        strings = [text for text in controls.stop_strings if text not in special]
         fields = {
-            "model": self.survey.model,
-            "ignore_eos": controls.bans_ends,
+            "model": self.info.model,
+            "ignore_eos": bool(controls.banned_ids),
             "min_tokens": controls.min_tokens,
             "logit_bias": {str(key): _BAN if bias is False else bias for key, bias in controls.biases},
-            "stop": controls.stop_strings,
-            "stop_token_ids": sorted(controls.stop_ids),
+            "stop": strings,
+            "stop_token_ids": sorted((controls.stop_ids | named) - controls.banned_ids),
         }
-        fields |= {"skip_special_tokens": False} if controls.stops_on_special_text else {}
+        fields |= {"skip_special_tokens": False} if any(map(controls.contains_special_token, strings)) else {}
         return fields | ({"add_special_tokens": True} if controls.adds_prefix else {})

@@ -1,16 +1,16 @@
-"""Tells an engine that ignores a cancellation from one that is only slow.
+"""Distinguishes an engine that ignores a cancellation from one that is merely slow.
 
-llama-server acts on a cancellation between two batches, and most builds say nothing during one. So it gets as long
-as a batch of the pending prompts can take at this engine's own speed.
+llama-server acts on a cancellation only between two batches, and most builds do not respond during a batch. So the
+timeout is the time that a batch of the pending prompts can take at this engine's measured speed.
 """
 
 import asyncio
 import time
 
-from endmark.backends.client import EngineError
+from endmark.backends.errors import EngineError
 from endmark.backends.llama_server import LlamaServer
 
-# llama-server looks once a second whether its client is still there.
+# llama-server checks once a second whether its client is still connected.
 _NOTICE_SECONDS = 2
 _POLL_SECONDS = 1
 _LEAST_SECONDS = 10
@@ -18,25 +18,25 @@ _LEAST_SECONDS = 10
 _LEAST_TOKENS = 64
 # A batch deep in a long context is slower than the first.
 _MOST_BATCHES = 4
-# For a prompt whose cost its size does not show, such as an image.
+# For a prompt whose cost cannot be estimated from its size, such as one with an image.
 _UNKNOWN_PROMPT_SECONDS = 1800
 
 
 class Watchdog:
     def __init__(self, engine: LlamaServer, batch: int, seconds_per_token: float | None) -> None:
-        """`seconds_per_token` is for a single token, which is slower than one in a batch."""
+        """`seconds_per_token` was measured on a single token, which is slower than a token in a batch."""
         self._engine, self._workload = engine, engine.client.workload
         self._batch, self._seconds_per_token = batch, seconds_per_token
 
-    async def sees_a_cancellation_ignored(self) -> bool:
-        """Returns at once if there is none, and otherwise when the engine has stopped or its time is up."""
+    async def is_stuck_after_cancellation(self) -> bool:
+        """Returns False at once if nothing was cancelled. Otherwise waits until the engine has stopped or timed out."""
         if self._workload.cancelled_at is None:
             return False
         try:
             return not await self._stops_in_time()
         except TimeoutError:
             return True
-        except EngineError:  # It has died, and so is no longer at work.
+        except EngineError:  # The engine has died, so it is not stuck.
             return False
         finally:
             self._workload.forget_cancellations()
@@ -44,7 +44,7 @@ class Watchdog:
     async def _stops_in_time(self) -> bool:
         workload, last_wanted = self._workload, time.monotonic()
         while True:
-            # A request that is sent later waits behind this question, so it cannot delay the answer.
+            # Requests that are sent later queue behind this query, so they cannot delay its answer.
             asked, allowed = time.monotonic(), self._allowed_seconds()
             count = await asyncio.wait_for(self._engine.task_count(), allowed)
             has_noticed = asked - (workload.cancelled_at or 0) > _NOTICE_SECONDS

@@ -27,13 +27,13 @@ def add_engine_options(parser: ArgumentParser, upstream: bool = True) -> None:
         help_text = "a running llama-server or vLLM; its key goes in ENDMARK_UPSTREAM_KEY"
         group.add_argument("--upstream", metavar="URL", help=help_text)
         group.add_argument(
-            "--upstream-model", metavar="NAME", help="which of its models this file is, if it has several"
+            "--upstream-model", metavar="NAME", help="the upstream's name for this model, if it serves several"
         )
-    group.add_argument("-c", "--ctx-size", metavar="N", type=number(8), help="the context, in tokens")
+    group.add_argument("-c", "--ctx-size", metavar="N", type=number(8), help="the context size, in tokens")
     group.add_argument("-t", "--threads", metavar="N", type=number(1, 4096))
     group.add_argument("-np", "--parallel", metavar="N", type=number(1, 256), help="the number of slots")
     group.add_argument("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", type=number(-1))
-    group.add_argument("--mmproj", metavar="FILE", help="a projector, for images")
+    group.add_argument("--mmproj", metavar="FILE", help="a multimodal projector, for image input")
 
 
 def engine_options(arguments: Namespace) -> EngineOptions:
@@ -53,7 +53,7 @@ def engine_options(arguments: Namespace) -> EngineOptions:
 
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Around the imports that only an extra provides. Also sends the log to standard error."""
+    """Turns a failed import into advice to install the extra. Also sends the log to standard error."""
     import logging
 
     logging.basicConfig(format="%(name)s: %(message)s")

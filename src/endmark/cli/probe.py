@@ -1,18 +1,20 @@
-"""See whether a running OpenAI-compatible server gets the tokens right."""
+"""Check whether a running OpenAI-compatible server handles special tokens and stop tokens correctly."""
 
 import asyncio
 import os
 from argparse import ArgumentParser, Namespace
 
 from endmark.cli import options
-from endmark.cli.verify import report
+from endmark.cli.verify import OutcomeRow, report
 from endmark.errors import UsageError
 from endmark.locate.loader import load_one
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server's address, with or without /v1")
-    parser.add_argument("--model", metavar="MODEL", help="the model that it serves, for its contract")
+    parser.add_argument(
+        "--model", metavar="MODEL", help="the model that the server runs, from which the expected token ids are read"
+    )
     parser.add_argument("--name", help="the server's name for that model; by default the first that it lists")
     parser.add_argument("--api-key", metavar="K", help="or set ENDMARK_API_KEY")
     options.add_evidence(parser)
@@ -27,4 +29,5 @@ def run(arguments: Namespace) -> int:
     model = load_one(arguments.model, **options.evidence(arguments)) if arguments.model else None
     api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
     name = arguments.name or (arguments.model[7:] if (arguments.model or "").startswith("ollama:") else None)
-    return report(asyncio.run(probe(arguments.url, model, api_key, name)), arguments)
+    outcomes = asyncio.run(probe(arguments.url, model, api_key, name))
+    return report([OutcomeRow(check, status, str(detail)) for check, status, detail in outcomes], arguments)

@@ -1,4 +1,4 @@
-"""Answer the OpenAI and llama-server APIs with the contract's tokens, without changing the file."""
+"""Serve the OpenAI and llama-server APIs with the right special tokens, without changing the file."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from endmark.locate.loader import load_one
 
 
 def _origin(text: str) -> str:
-    """As a browser would send it."""
+    """Normalizes an origin to the form in which a browser sends it."""
     origin = text.lower().removesuffix("/")
     if not re.fullmatch(r"\*|null|https?://[^/\s*,]+", origin):
         raise ArgumentTypeError("must be like https://chat.example.com, with no path")
@@ -26,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--host", metavar="H", default="127.0.0.1", help="127.0.0.1 by default")
     parser.add_argument("--port", metavar="P", type=number(0, 65535), default=8080, help="8080 by default")
     parser.add_argument(
-        "--api-key", metavar="K", help="guards all but /health and the chat page's files; or set ENDMARK_API_KEY"
+        "--api-key", metavar="K", help="required for all but /health and the chat page's files; or set ENDMARK_API_KEY"
     )
     parser.add_argument(
         "--allow-origin",
@@ -34,24 +34,32 @@ def configure(parser: ArgumentParser) -> None:
         type=_origin,
         action="append",
         default=[],
-        help="a web site whose pages may use the server, or *; may be repeated",
-    )
-    parser.add_argument("--ignore-eos", action="store_true", help="ban every end unless a request says otherwise")
-    parser.add_argument(
-        "--truncate", action="store_true", help="truncate inputs that exceed the context, in place of a 400"
+        help="a web origin whose pages may use the server (CORS), or *; may be repeated",
     )
     parser.add_argument(
-        "--query-prompt", metavar="TEXT", help="goes before an embedder's inputs whose input_type is query"
+        "--ignore-eos", action="store_true", help="ban every stop token unless a request sets ignore_eos to false"
     )
-    parser.add_argument("--document-prompt", metavar="TEXT", help="the same for document")
-    parser.add_argument("--parse-special", action="store_true", help="let clients' text spell special tokens")
     parser.add_argument(
-        "--queue", metavar="N", type=number(1), default=256, help="requests held at once; 256 by default"
+        "--truncate", action="store_true", help="truncate inputs that exceed the context, instead of returning a 400"
+    )
+    parser.add_argument(
+        "--query-prompt", metavar="TEXT", help="the prompt to put before embedding inputs whose input_type is query"
+    )
+    parser.add_argument("--document-prompt", metavar="TEXT", help="the same for inputs whose input_type is document")
+    parser.add_argument(
+        "--parse-special", action="store_true", help="parse special tokens in clients' text instead of escaping them"
+    )
+    parser.add_argument(
+        "--queue",
+        metavar="N",
+        type=number(1),
+        default=256,
+        help="the maximum number of running and waiting requests; 256 by default",
     )
     options.add_template(parser)
     add_engine_options(parser)
     flags = parser.add_argument(
-        "engine_flags", metavar="ENGINE-FLAGS", nargs="+", help="optional, after --: for llama-server"
+        "engine_flags", metavar="ENGINE-FLAGS", nargs="+", help="optional, after --: flags to pass to llama-server"
     )
     # With nargs="*", argparse would settle on none as soon as it has seen the model.
     flags.required = False
@@ -65,7 +73,7 @@ def run(arguments: Namespace) -> int:
         from endmark.serve.served_model import Policy
 
     if arguments.api_key == "":
-        raise UsageError("--api-key is empty, which would guard nothing")
+        raise UsageError("--api-key is empty, which would leave the server unprotected")
     load = partial(load_one, arguments.model, **options.evidence(arguments))
     model = load(fix_options=FixOptions(arguments.template, arguments.lenient))
     if not (arguments.lenient or arguments.upstream) and loses_messages(model):

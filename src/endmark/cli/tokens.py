@@ -1,4 +1,4 @@
-"""Show the ids that a real engine gives for a text or a chat, beside the source's."""
+"""Show the token ids that a real engine gives for a text or a chat, next to the source model's."""
 
 import json
 import sys
@@ -19,16 +19,18 @@ from endmark.locate.loader import load_one
 from endmark.text import counted
 
 if TYPE_CHECKING:
-    from endmark.proof.tokens import Tokens
+    from endmark.proof.tokens import TokenComparison
 
 MAX_INPUT_BYTES = 4 << 20
-# Beyond this, the two sides are not brought back in line after they part, as that takes quadratic time.
+# Longer sequences are not realigned after their first difference, because that takes quadratic time.
 _MOST_ALIGNED = 5000
 
 
 def configure(parser: ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("text", metavar="TEXT", nargs="?", help="as a completion or an embedding would get it")
+    parser.add_argument(
+        "text", metavar="TEXT", nargs="?", help="tokenized as a completion prompt or an embedding input would be"
+    )
     help_text = "JSON: a list of messages, or a chat request with `messages` and `tools`; - for standard input"
     parser.add_argument("--chat", metavar="FILE", help=help_text)
     options.add_format(parser)
@@ -55,7 +57,7 @@ def run(arguments: Namespace) -> int:
         print_json({"schema": documents.SCHEMA, "engine": found.engine, "source": found.source, "pieces": pieces})
     else:
         print_lines(_lines(found))
-    return int(found.parting is not None)
+    return int(found.first_difference is not None)
 
 
 def _read_chat(name: str) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def _read_chat(name: str) -> dict[str, Any]:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as stream:
             content = stream.read(MAX_INPUT_BYTES + 1)
         if len(content) > MAX_INPUT_BYTES:
-            raise UsageError(f"{name} is past the limit of {MAX_INPUT_BYTES >> 20} MiB")
+            raise UsageError(f"{name} exceeds the limit of {MAX_INPUT_BYTES >> 20} MiB")
         document = json.loads(content)
     except OSError as error:
         raise UsageError(f"cannot read {name}: {reason(error)}") from error
@@ -72,27 +74,27 @@ def _read_chat(name: str) -> dict[str, Any]:
     body = document if isinstance(document, dict) else {"messages": document}
     messages = body.get("messages")
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
-        raise UsageError(f'{name} must hold a list of messages, or an object with one as "messages"')
+        raise UsageError(f'{name} must contain a list of messages, or an object with such a list as "messages"')
     if not isinstance(body.get("chat_template_kwargs") or {}, dict):
         raise UsageError(f"{name}: chat_template_kwargs must be an object")
     return body
 
 
-def _lines(found: "Tokens") -> Iterator[str]:
+def _lines(found: "TokenComparison") -> Iterator[str]:
     def cells(token: int | None) -> tuple[str, str]:
         return ("", "") if token is None else (str(token), f'"{found.pieces[token]}"')
 
     if found.source is None:
         yield from terminal.table([("engine", ""), *map(cells, found.engine)])
-        yield f"{counted(len(found.engine), 'token')}; --source would show the source's beside them"
+        yield f"{counted(len(found.engine), 'token')}; pass --source to compare them with the source model's"
         return
     rows = [(mark, *cells(ours), *cells(theirs)) for mark, ours, theirs in _aligned(found.engine, found.source)]
     yield from terminal.table([("", "engine", "", "source", ""), *rows])
-    if found.parting is None:
+    if found.first_difference is None:
         yield f"{style('the same', 'green', 'bold')}: {counted(len(found.engine), 'token')}"
     else:
         sizes = f"the engine gives {counted(len(found.engine), 'token')} and the source {len(found.source)}"
-        yield f"{style('they part', 'red', 'bold')} at token {found.parting + 1}, marked >: {sizes}"
+        yield f"{style('they differ', 'red', 'bold')} at token {found.first_difference + 1}, marked >: {sizes}"
 
 
 def _aligned(ours: list[int], theirs: list[int]) -> Iterator[tuple[str, int | None, int | None]]:

@@ -1,7 +1,9 @@
-"""Run models as they are in a real engine, and see whether they keep their contracts."""
+"""Run models unchanged in a real engine, and check their special tokens, stopping and results."""
 
 from argparse import ArgumentParser, Namespace
+from typing import NamedTuple
 
+from endmark.advice import Advice
 from endmark.cli import advice, options
 from endmark.cli.engine_options import add_engine_options, engine_options, needing_extra
 from endmark.cli.output import print_json, print_lines
@@ -9,8 +11,15 @@ from endmark.cli.report import documents, terminal
 from endmark.errors import EndmarkError, UsageError
 from endmark.locate.loader import load_one
 from endmark.locate.names import redacted
-from endmark.proof.outcome import Outcome
 from endmark.text import printable
+
+
+class OutcomeRow(NamedTuple):
+    """An `Outcome` as it is printed, with its commands ready to paste."""
+
+    name: str
+    status: str
+    detail: str
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -32,7 +41,7 @@ def run(arguments: Namespace) -> int:
             outcomes = outcomes_of(model, arguments)
             statuses.append(_status(outcomes))
         except EndmarkError as error:
-            outcomes = [Outcome("reads", "fail", advice.completed(str(error), model, arguments))]
+            outcomes = [OutcomeRow("reads", "fail", advice.completed(error.message, model, arguments))]
             statuses.append(2)
         results.append((redacted(model), outcomes))
         if arguments.format == "text":
@@ -42,17 +51,20 @@ def run(arguments: Namespace) -> int:
     return max(statuses)
 
 
-def outcomes_of(model: str, arguments: Namespace) -> list[Outcome]:
+def outcomes_of(model: str, arguments: Namespace) -> list[OutcomeRow]:
     with needing_extra("serve"):
         import asyncio
 
         from endmark.proof.verify import verify
 
     outcomes = asyncio.run(verify(load_one(model, **options.evidence(arguments)), engine_options(arguments)))
-    return [outcome._replace(detail=advice.completed(outcome.detail, model, arguments)) for outcome in outcomes]
+    return [
+        OutcomeRow(name, status, advice.completed(detail, model, arguments) if isinstance(detail, Advice) else detail)
+        for name, status, detail in outcomes
+    ]
 
 
-def report(outcomes: list[Outcome], arguments: Namespace) -> int:
+def report(outcomes: list[OutcomeRow], arguments: Namespace) -> int:
     if arguments.format == "json":
         print_json(documents.outcomes_document(outcomes))
     else:
@@ -60,9 +72,9 @@ def report(outcomes: list[Outcome], arguments: Namespace) -> int:
     return _status(outcomes)
 
 
-def _table(outcomes: list[Outcome]) -> list[str]:
+def _table(outcomes: list[OutcomeRow]) -> list[str]:
     return list(terminal.table([("check", "status", "detail"), *outcomes]))
 
 
-def _status(outcomes: list[Outcome]) -> int:
+def _status(outcomes: list[OutcomeRow]) -> int:
     return int(any(outcome.status == "fail" for outcome in outcomes))

@@ -1,4 +1,4 @@
-"""What serving needs to know of embedders and rerankers: their heads, settings and task prompts."""
+"""What serving needs to know about embedders and rerankers: their heads, settings and task prompts."""
 
 import re
 from collections.abc import Iterable
@@ -19,17 +19,27 @@ class ClassifierHead(NamedTuple):
     """A layer norm before the outer layer. Such a head has its pooling and activation in config.json."""
 
 
+class HeadSettings(NamedTuple):
+    """The settings of a head with a layer norm, such as ModernBERT's.
+
+    The defaults apply to a GGUF without keys for them.
+    """
+
+    pooling: str = "mean"
+    activation: str = "gelu"
+
+
 class TaskPrompts(NamedTuple):
-    """What an embedder's card says to put before a query and before a document."""
+    """What an embedder's model card says to put before a query and before a document."""
 
     name: str
     citation: str
     pattern: str
-    """Found in the model's name, once that is in lower case with a space between its words."""
+    """A regex for the model's name, after that is lowercased and its words are separated by spaces."""
     query: str = ""
     document: str = ""
     variants: str | None = None
-    """A pattern for the start of a text that has such a prompt already, with another instruction or title."""
+    """A regex for the start of a text that already has such a prompt, with another instruction or title."""
 
 
 # By the `model_type` of a source.
@@ -41,7 +51,7 @@ HEADS = {
     ),
     "modernbert": ClassifierHead("head.dense", "GELU", "classifier", norm="head.norm"),
 }
-# Keys of config.json that the converter drops, with the values that llama.cpp's computation fits. By `model_type`.
+# Keys of config.json that the converter drops, with the values that a GGUF engine assumes. By `model_type`.
 _GELUS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python")
 ASSUMED_SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
     **{
@@ -52,8 +62,15 @@ ASSUMED_SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
 # Keys of config.json by which a language model's logits are multiplied (1) or divided (-1).
 LOGIT_SCALES = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
 
+# The instruction in a yes/no reranker's prompt: a placeholder, or the text after Qwen3-Reranker's `<Instruct>: `. That
+# text runs to the end of its line, to a special token, or to the label of the next field.
+RERANK_INSTRUCTION = re.compile(
+    r"\{instruction\}|(?<=<Instruct>: )(?:(?!\s*(?:<?\w+>?:\s*)?\{(?:query|document)\}|<\|).)+"
+)
+
 _INSTRUCTED = r"Instruct: .{0,2000}\nQuery:"
-# Apart from FAMILIES, as a name says what a model was trained with, and nothing of its tokens. The first fit counts.
+# Separate from FAMILIES, because a name shows which prompts a model was trained with, but nothing about its special
+# tokens. The first match wins.
 TASK_PROMPTS = (
     TaskPrompts(
         name="E5 instruct",
@@ -131,7 +148,10 @@ _OPENAI_NAMES = re.compile(
 
 
 def find_task_prompts(stated: ModelNames, other_names: Iterable[str]) -> TaskPrompts | None:
-    """By the first name that fits a row. Many a header has only a hash, so `other_names` follow its own."""
+    """Uses the first name that matches a row.
+
+    Many GGUFs have only a hash as their name, so `other_names` are tried next.
+    """
     in_parts = " ".join((stated.basename, stated.size_label, stated.finetune))
     for name in (stated.name, in_parts, *other_names):
         words = re.sub(r"[^a-z0-9]+", " ", name[:_LONGEST_NAME].lower())
@@ -141,5 +161,5 @@ def find_task_prompts(stated: ModelNames, other_names: Iterable[str]) -> TaskPro
 
 
 def is_named_like_openai(name: str) -> bool:
-    """Whether a client that asks for this model takes the vocabulary for tiktoken's."""
+    """Whether a client that requests this model name would tokenize with tiktoken."""
     return _OPENAI_NAMES.search(name[:_LONGEST_NAME]) is not None

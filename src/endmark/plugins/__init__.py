@@ -1,1 +1,1 @@
-"""Makes engines that read Hugging Face files obey a GGUF's contract."""
+"""Makes vLLM and transformers, which read Hugging Face files, follow a GGUF's token contract."""

@@ -1,6 +1,7 @@
-"""Mends the tokenizer that transformers makes of a byte-level GGUF.
+"""Repairs the tokenizer that transformers builds from a GGUF with a byte-level BPE vocabulary.
 
-It leaves out special tokens such as DeepSeek's, gives those that keys name new ids, and knows few values of `pre`.
+transformers leaves out some special tokens, gives new ids to those that GGUF keys name (such as BOS and EOS), and
+knows only a few values of `tokenizer.ggml.pre`.
 """
 
 import json
@@ -35,7 +36,7 @@ def mend(folder: Path, resolved: ResolvedModel) -> None:
     ) and pre_tokenizer.patterns:
         document["pre_tokenizer"] = pre_tokenizer_document(pre_tokenizer.patterns)
         document["model"]["ignore_merges"] = bool(applied.ignores_merges)
-    # A class of its own would bring its own pre-tokenizer, and the old list its old ids.
+    # A model-specific tokenizer class would bring its own pre-tokenizer, and added_tokens_decoder the wrong ids.
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
     settings.pop("added_tokens_decoder", None)
     for stem, content in ("tokenizer", document), ("tokenizer_config", settings):

@@ -15,12 +15,12 @@ def _library() -> Any:
 
 
 def save_source(gguf: Path, folder: Path) -> None:
-    """The tokenizer and config that transformers makes of a GGUF, as a source folder."""
+    """Saves the tokenizer and config that transformers builds from a GGUF, as a source folder."""
     library = _library()
     try:
         for loader in (library.AutoTokenizer, library.AutoConfig):
             loader.from_pretrained(gguf.absolute().parent, gguf_file=gguf.name).save_pretrained(folder)
-    except Exception as error:  # It raises whatever its converters meet.
+    except Exception as error:  # transformers' GGUF converters can raise any exception.
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"{gguf}: transformers cannot read it, so pass --source: {cause}") from error
 

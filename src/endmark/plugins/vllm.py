@@ -1,4 +1,7 @@
-"""The plugin that makes vLLM stop where a GGUF's contract says. vLLM has no public hook, so two methods are wrapped."""
+"""The vLLM plugin that applies a GGUF's EOS and stop tokens.
+
+vLLM has no public hook for this, so its methods are wrapped.
+"""
 
 import logging
 import os
@@ -21,12 +24,12 @@ from endmark.locate.location import Location, gguf_sets
 from endmark.text import printable
 
 SWITCH = "ENDMARK_VLLM"
-# In the environment, because vLLM's other processes get a ModelConfig, which does not hold it.
+# Kept in the environment, because vLLM's other processes get only a ModelConfig, which lacks the download folder.
 _DOWNLOAD_FOLDER = "ENDMARK_VLLM_DOWNLOAD_DIR"
 _log = logging.getLogger("vllm.endmark")
-# For each model its primary EOS and its stop set, where they are not vLLM's own.
-_Ends = tuple[int, list[int]] | None
-_decided: dict[tuple[object, ...], _Ends] = {}
+# A model's primary EOS and all its stop tokens, or None if vLLM's own are right.
+_StopTokens = tuple[int, list[int]] | None
+_decided: dict[tuple[object, ...], _StopTokens] = {}
 
 
 def register() -> None:
@@ -72,19 +75,19 @@ def _generation_config(model_config: Any, config: dict[str, Any]) -> dict[str, A
     if identity not in _decided:
         try:
             _decided[identity] = _decide(model_config, config)
-        except Exception as error:  # Nothing of ours may keep vLLM from starting.
+        except Exception as error:  # A failure in the plugin must never keep vLLM from starting.
             _decided[identity] = None
             _log.warning("endmark: cannot apply the GGUF's contract, so vLLM runs as before: %s", printable(str(error)))
-    ends = _decided[identity]
-    return config | {"eos_token_id": ends[1]} if ends else config
+    stops = _decided[identity]
+    return config | {"eos_token_id": stops[1]} if stops else config
 
 
 def _primary_eos(renderer: Any, theirs: int | None) -> int | None:
-    ends = _decided.get(_identity(getattr(renderer, "model_config", None)))
-    return ends[0] if ends else theirs
+    stops = _decided.get(_identity(getattr(renderer, "model_config", None)))
+    return stops[0] if stops else theirs
 
 
-def _decide(model_config: Any, config: dict[str, Any]) -> _Ends:
+def _decide(model_config: Any, config: dict[str, Any]) -> _StopTokens:
     name = str(getattr(model_config, "model_weights", None) or model_config.model)
     if not name.lower().endswith(".gguf") and getattr(model_config, "quantization", None) != "gguf":
         return None
@@ -92,7 +95,7 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _Ends:
     revision = model_config.revision
     if name.rpartition(":")[0] != model_config.model:
         revision = getattr(revision, "initial", revision)
-    # vLLM has read the files beside it already.
+    # vLLM has already read the files next to the GGUF, so they are not used as a source.
     location = replace(_locate(name, revision and str(revision)), neighbours=None)
     resolved = ResolvedModel(Loader([]).load(location).loaded)
     contract, vocabulary = resolved.needed, resolved.vocabulary
@@ -116,14 +119,17 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _Ends:
 
 
 def _locate(name: str, revision: str | None) -> Location:
-    """The file that vllm-gguf-plugin will load. A remote one is read by range, or from the cache, never downloaded."""
+    """Finds the file that vllm-gguf-plugin will load.
+
+    A remote file is read by range requests or from the cache, never downloaded.
+    """
     if Path(name).is_file():
         return file_location(Path(name))
     place, colon, tag = name.rpartition(":")
     if colon and Path(place).is_dir():
         return file_location(Path(place, _chosen(gguf_sets(os.listdir(place)), [f"*-{tag}"], name)))  # noqa: PTH208
     repo, file = (place, None) if colon else ("/".join(name.split("/")[:2]), "/".join(name.split("/")[2:]))
-    # For a file that is named outright, that plugin uses neither the revision nor the folder.
+    # When the file name is given explicitly, vllm-gguf-plugin ignores both the revision and the download folder.
     folder = os.environ.get(_DOWNLOAD_FOLDER) if colon else None
     repository = Repository(repo, revision if colon else None, ModelError, folder)
     starts = [f"*{mark}{spelling}" for mark in ".-" for spelling in (tag.upper(), tag.lower())]
@@ -131,7 +137,9 @@ def _locate(name: str, revision: str | None) -> Location:
 
 
 def _chosen(files: Iterable[str], starts: list[str], name: str) -> str:
-    """By that plugin's rule, which is not llama.cpp's: the plainest name in the top folder that has the tag."""
+    """Chooses as vllm-gguf-plugin does, unlike llama.cpp: the top-level file with the quantization tag and the fewest
+    hyphens.
+    """
     patterns = [start + end for start in starts for end in (".gguf", "-*.gguf")]
     fitting = [file for file in files if "/" not in file and any(fnmatchcase(file, each) for each in patterns)]
     if not fitting:

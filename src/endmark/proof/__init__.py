@@ -1,1 +1,1 @@
-"""Checks by running: `verify` for a file, and `probe` for a server."""
+"""Checks that run a model: `verify` for a file, `probe` for a server, and `tokens` for one input."""

@@ -1,14 +1,15 @@
-"""A bounded run of ordinary requests against a server that the user names."""
+"""`probe`: sends a bounded number of ordinary requests to a server that the user names."""
 
-from endmark.backends.client import Client, EngineError
+from endmark.backends.client import Client
+from endmark.backends.errors import EngineError
 from endmark.checks.model import ResolvedModel
 from endmark.errors import UsageError
 from endmark.locate.loader import LocatedModel
 from endmark.locate.location import LocalPart
 from endmark.proof.outcome import Outcome
+from endmark.proof.probe_base import Probe
 from endmark.proof.probe_embedding import EmbeddingProbe
 from endmark.proof.probe_generation import GenerationProbe
-from endmark.proof.probing import Probe
 
 _SECONDS_PER_REQUEST = 120
 
@@ -29,7 +30,7 @@ async def probe(url: str, model: LocatedModel | None, api_key: str | None, name:
         probes: list[Probe] = [GenerationProbe(client, resolved, name), EmbeddingProbe(client, resolved, name, file)]
         outcomes = [outcome for each in probes for outcome in await each.run()]
         if all(outcome.status == "skip" for outcome in outcomes):
-            reasons = dict.fromkeys(outcome.detail for outcome in outcomes)
+            reasons = dict.fromkeys(str(outcome.detail) for outcome in outcomes)
             raise UsageError(f"nothing could be observed: {'; '.join(reasons)}")
         return outcomes
     finally:

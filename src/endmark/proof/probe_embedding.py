@@ -1,25 +1,42 @@
-"""Probes of the tokens that a server puts around an input to be embedded."""
+"""Probes which special tokens a server adds to an embedding input, and how it pools."""
 
 import math
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from endmark.backends.client import Client, EngineError
+from endmark.backends.client import Client
+from endmark.backends.errors import EngineError
+from endmark.backends.settings import EngineOptions
 from endmark.checks.model import ResolvedModel
+from endmark.contract.tokenizer import BYTE_LEVEL
+from endmark.engines.registry import DEFAULT
 from endmark.errors import EndmarkError
-from endmark.formats.gguf import keys
-from endmark.proof.probing import Probe, Unobservable, Verdict
+from endmark.proof.probe_base import Probe, Unobservable, Verdict
 from endmark.text import excerpt
 
 _SAME = 0.999
 _SAME_BUT_FOR_QUANTIZATION = 0.98
 _LONGEST_INPUT = 1 << 16
 _TEXT = "Honey bees perform a waggle dance, and the committee postponed its decision"
+# Small and on the CPU, so that it takes few resources from the server that is being probed.
+_LOCAL_ENGINE = EngineOptions(context=256, slots=1, gpu_layers=0)
 
 
 def _cosine(first: list[float], second: list[float]) -> float:
     return sum(x * y for x, y in zip(first, second, strict=True)) / (math.hypot(*first) * math.hypot(*second) or 1)
+
+
+async def _vectors_by_pooling(resolved: ResolvedModel, path: Path, poolings: list[str]) -> dict[str, list[float]]:
+    """Runs the file in a local engine, and returns the probe text's vector under each pooling."""
+    # These need the [serve] extra, which the other probes do not.
+    from endmark.backends.connect import connect
+    from endmark.backends.launching import for_vectors
+    from endmark.serve.retrieve.vectors import pooled
+
+    async with connect(resolved, _LOCAL_ENGINE, for_vectors(resolved, path, _LOCAL_ENGINE, "none", ())) as engine:
+        ids = [*resolved.needed.prefix, *(await engine.tokenize([_TEXT], False))[0], *resolved.needed.suffix]
+        return {pooling: (await pooled(engine, [ids], pooling))[0].tolist() for pooling in poolings}
 
 
 class EmbeddingProbe(Probe):
@@ -36,8 +53,8 @@ class EmbeddingProbe(Probe):
         }
 
     async def prepare(self) -> None:
-        if self._case and self._case.kind != "embedding":
-            raise Unobservable(f"the model is of the kind {self._case.kind}")
+        if self._known_model and self._known_model.kind != "embedding":
+            raise Unobservable(f"the model's kind is {self._known_model.kind}")
         await self._embed("the")
 
     async def _embed(self, given: str | list[int], **fields: Any) -> tuple[list[float], int]:
@@ -45,56 +62,71 @@ class EmbeddingProbe(Probe):
         return list(map(float, reply["data"][0]["embedding"])), int(reply["usage"]["prompt_tokens"])
 
     def _repeated(self, count: int) -> tuple[str, int]:
-        """A text of `count` equal tokens, and their id."""
-        is_byte_level = self.resolved.metadata.text(keys.TOKENIZER_MODEL) == "gpt2"
+        """Returns a text that consists of `count` times the same token, and that token's id."""
+        tokenizer = self.resolved.view(DEFAULT).applied.tokenizer
+        is_byte_level = tokenizer is not None and tokenizer.kind == BYTE_LEVEL
         token = self.resolved.vocabulary.find("Ġthe" if is_byte_level else "▁the")
         if token is None:
             raise Unobservable('the vocabulary has no token for "the"')
         adds_space = not is_byte_level and self.resolved.metadata.flag("tokenizer.ggml.add_space_prefix") is not False
         return (" the" * count)[adds_space:], token
 
-    async def _is_wrapped(self, vector: list[float], count: int, token: int) -> Verdict:
-        """Whether `vector` is that of `count` tokens in all, the contract's ends among them."""
+    async def _has_special_tokens(self, vector: list[float], count: int, token: int) -> Verdict:
+        """Whether `vector` embeds `count` tokens in all, including the BOS and EOS that the model needs."""
         prefix, suffix = self.resolved.needed.prefix, self.resolved.needed.suffix
         inner = [token] * (count - len(prefix) - len(suffix))
         wrapped = _cosine(vector, (await self._embed([*prefix, *inner, *suffix]))[0])
         unended = _cosine(vector, (await self._embed([*prefix, *inner, *[token] * len(suffix)]))[0])
-        detail = f"cosine {wrapped:.4f} to the contract's ids, {unended:.4f} without its suffix"
+        detail = f"cosine {wrapped:.4f} to the expected ids, {unended:.4f} to the same without the final EOS or SEP"
         return wrapped >= max(_SAME, unended), detail
 
     async def _short_text(self) -> tuple[list[float], int, int]:
-        """The vector of 3 tokens, how many the model got, and how many it should have."""
+        """Embeds 3 tokens of text.
+
+        Returns the vector, the number of tokens that the model got, and the expected number.
+        """
         vector, count = await self._embed(self._repeated(3)[0])
-        ends, source = len(self.resolved.needed.prefix) + len(self.resolved.needed.suffix), self.resolved.source
-        # One more at each end is what a doubled prefix and suffix would give.
-        if count > 3 + ends + (0 if source and source.prompts.default_text else max(2, ends)):
-            raise Unobservable(f"the server adds {count - 3 - ends} tokens of its own, as for a default prompt")
-        return vector, count, 3 + ends
+        special_count, source = (
+            len(self.resolved.needed.prefix) + len(self.resolved.needed.suffix),
+            self.resolved.source,
+        )
+        # Allow for a doubled BOS and EOS, which is a fault and not a prompt.
+        if count > 3 + special_count + (0 if source and source.prompts.default_text else max(2, special_count)):
+            raise Unobservable(
+                f"the server adds {count - 3 - special_count} tokens of its own, as for a default prompt"
+            )
+        return vector, count, 3 + special_count
 
     async def _suffix(self) -> Verdict:
         vector, count, wanted = await self._short_text()
         if count != wanted:
-            return False, f"3 tokens of text reach the model as {count}; with the contract's ends they are {wanted}"
-        return await self._is_wrapped(vector, count, self._repeated(3)[1])
+            return (
+                False,
+                f"3 tokens of text reach the model as {count}; with the model's special tokens they should be {wanted}",
+            )
+        return await self._has_special_tokens(vector, count, self._repeated(3)[1])
 
     async def _pooling(self) -> Verdict:
-        """No reply tells the pooling, so the server's vector is held to those that the file gives here."""
+        """No reply states the pooling, so the server's vector is compared with those that the file gives locally."""
         if not (self.resolved.needed.pooling and self._file):
             raise Unobservable("it needs a GGUF on this machine as --model, whose pooling is known")
         wanted, vector = self.resolved.needed.pooling, (await self._embed(_TEXT))[0]
         try:
-            from endmark.proof.poolings import vectors_by_pooling
-
-            ours = await vectors_by_pooling(self.resolved, self._file, _TEXT, [wanted, "cls", "mean", "last"])
+            ours = await _vectors_by_pooling(self.resolved, self._file, [wanted, "cls", "mean", "last"])
         except (ModuleNotFoundError, EndmarkError, EngineError) as error:
-            raise Unobservable(f"it needs to run the file here, and cannot: {excerpt(str(error), 120)}") from error
+            raise Unobservable(f"it needs to run the file locally, and cannot: {excerpt(str(error), 120)}") from error
         cosines = {pooling: _cosine(vector, own) for pooling, own in ours.items() if len(own) == len(vector)}
         best = max(cosines, key=cosines.__getitem__, default=None)
         if best is None or cosines[best] < _SAME_BUT_FOR_QUANTIZATION:
-            raise Unobservable("no pooling of this file gives the server's vector; its ends, layers or weights differ")
+            raise Unobservable(
+                "no pooling of this file gives the server's vector; its special tokens, layers or weights differ"
+            )
         right, detail = cosines.get(wanted, 0), f"the server's vector has cosine {cosines[best]:.4f} to {best} pooling"
         holds = right >= _SAME * cosines[best]
-        return holds, detail if best == wanted else f"{detail}, and {right:.4f} to the contract's, {wanted}"
+        return (
+            holds,
+            detail if best == wanted else f"{detail}, and {right:.4f} to {wanted} pooling, which the model needs",
+        )
 
     async def _id_input(self) -> Verdict:
         try:
@@ -107,10 +139,12 @@ class EmbeddingProbe(Probe):
         metadata = self.resolved.metadata
         context = metadata.integer(metadata.key("context_length"))
         if not self.resolved.needed.suffix or not context or context > _LONGEST_INPUT:
-            raise Unobservable("the model has no suffix to lose, or no context that a probe should fill")
+            raise Unobservable(
+                "the model has no final EOS or SEP to lose, or its context length is unknown or too large to fill"
+            )
         await self._short_text()
         text, token = self._repeated(context + 8)
         vector, count = await self._embed(text, truncate=True)
         if count > context:
-            raise Unobservable("the server took an input longer than the model's context")
-        return await self._is_wrapped(vector, count, token)
+            raise Unobservable("the server accepted an input longer than the model's context")
+        return await self._has_special_tokens(vector, count, token)

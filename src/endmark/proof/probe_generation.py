@@ -1,17 +1,21 @@
-"""Probes of how a server starts and ends generation. None uses a grammar, which with bans aborts some builds."""
+"""Probes how a server handles BOS and stop tokens.
+
+No probe uses a grammar, which aborts some builds when tokens are banned.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from endmark.backends.client import EngineError, Json
+from endmark.backends.client import Json
+from endmark.backends.errors import EngineError
 from endmark.contract.compare import compare
 from endmark.contract.values import AppliedContract
 from endmark.contract.vocabulary import TokenType
 from endmark.engines.registry import DEFAULT
-from endmark.proof.answers import QUESTIONS
-from endmark.proof.probing import Probe, Unobservable, Verdict
+from endmark.proof.probe_base import Probe, Unobservable, Verdict
+from endmark.proof.stopping import QUESTIONS
 from endmark.text import excerpt
 
 _ANSWER_TOKENS = 64
@@ -19,7 +23,7 @@ _MOST_IDS = 16
 _FEW = 4
 
 
-class Reply(NamedTuple):
+class ProbeReply(NamedTuple):
     text: str
     stopped: bool
     length: int
@@ -28,8 +32,8 @@ class Reply(NamedTuple):
 
 class GenerationProbe(Probe):
     _question = QUESTIONS[0]
-    _answers: dict[str, Reply]
-    _natural: Reply
+    _answers: dict[str, ProbeReply]
+    _natural: ProbeReply
     _bias: Callable[[int], Any] | None = None
 
     def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]:
@@ -46,16 +50,16 @@ class GenerationProbe(Probe):
         }
 
     async def prepare(self) -> None:
-        if self._case and not self._case.generates:
-            raise Unobservable(f"the model is of the kind {self._case.kind}")
+        if self._known_model and not self._known_model.generates:
+            raise Unobservable(f"the model's kind is {self._known_model.kind}")
         self._answers = {question: await self._chat(_ANSWER_TOKENS, question) for question in QUESTIONS}
         # The other checks build on an answer that ends by itself, if there is one.
         self._question = max(QUESTIONS, key=lambda question: self._answers[question].stopped)
         self._natural = self._answers[self._question]
-        if self._case is None:
+        if self._known_model is None:
             return
         # Servers take logit_bias as an object, as a list of pairs, or not at all.
-        tokens = self._case.vocabulary.tokens
+        tokens = self._known_model.vocabulary.tokens
         word = next((t for t in reversed(range(len(tokens))) if tokens[t].isalpha() and len(tokens[t]) > 3), None)
         spellings: list[Callable[[int], Any]] = [lambda token: {str(token): 100}, lambda token: [[token, 100]]]
         for spelling in spellings:
@@ -64,71 +68,75 @@ class GenerationProbe(Probe):
                     self._bias = spelling
                     return
 
-    async def _call(self, path: str, body: Json) -> Reply:
+    async def _call(self, path: str, body: Json) -> ProbeReply:
         reply = await self.client.call(path, {"model": self.name, "temperature": 0} | body)
         choice, usage = reply["choices"][0], reply["usage"]
         message = choice.get("message") or {"content": choice["text"]}
         text = "".join(message.get(field) or "" for field in ("reasoning_content", "content"))
-        return Reply(
+        return ProbeReply(
             text, choice["finish_reason"] == "stop", int(usage["completion_tokens"]), int(usage["prompt_tokens"])
         )
 
-    async def _chat(self, limit: int, content: str | None = None, **fields: Any) -> Reply:
+    async def _chat(self, limit: int, content: str | None = None, **fields: Any) -> ProbeReply:
         messages = [{"role": "user", "content": content or self._question}]
         return await self._call("/v1/chat/completions", {"messages": messages, "max_tokens": limit, **fields})
 
-    async def _forced(self, token: int, limit: int, **fields: Any) -> Reply:
+    async def _forced(self, token: int, limit: int, **fields: Any) -> ProbeReply:
         if self._bias is None:
-            raise Unobservable("the server ignores logit_bias, so the model cannot be made to choose each id")
+            raise Unobservable("the server ignores logit_bias, so the model cannot be forced to generate a token")
         return await self._chat(limit, logit_bias=self._bias(token), **fields)
 
-    def _all_ends(self) -> list[int]:
-        """The contract's, and those that an engine may stop on besides."""
+    def _all_stop_ids(self) -> list[int]:
+        """The model's stop tokens, and those that an engine may stop on as well."""
         return sorted({*self.resolved.needed.stop, *self.resolved.view(DEFAULT).applied.stop})[:_MOST_IDS]
 
-    def _inner_marker(self) -> int:
-        """A control token that neither starts a text nor ends one."""
-        vocabulary, taken = self.resolved.vocabulary, {*self._all_ends(), *self.resolved.needed.prefix}
+    def _other_control_token(self) -> int:
+        """Returns a CONTROL token that is neither BOS nor a stop token."""
+        vocabulary, taken = self.resolved.vocabulary, {*self._all_stop_ids(), *self.resolved.needed.prefix}
         tokens = (*self.resolved.turns.delimiters, *vocabulary.matched_whole.values())
         for token in tokens:
             if vocabulary.type(token) == TokenType.CONTROL and token not in taken:
                 return token
-        raise Unobservable("the model has no control token besides its ends")
+        raise Unobservable("the model has no CONTROL token other than BOS and its stop tokens")
 
     async def _answers_stop(self) -> Verdict:
         replies = list(self._answers.values())
-        ends = [self._case.vocabulary.text(token) for token in self._case.needed.stop] if self._case else []
+        stops = (
+            [self._known_model.vocabulary.text(token) for token in self._known_model.needed.stop]
+            if self._known_model
+            else []
+        )
         for reply in replies:
-            if any(end in reply.text for end in ends) or re.search(r"<\|\w+\|>", reply.text):
-                return False, f'an answer holds a marker: "{excerpt(reply.text)}"'
+            if any(end in reply.text for end in stops) or re.search(r"<\|\w+\|>", reply.text):
+                return False, f'an answer contains a special token: "{excerpt(reply.text)}"'
         stopped = sum(reply.stopped for reply in replies)
-        if not stopped and self._case and (self._case.turns.mid_turn or self._case.kind == "base"):
+        if not stopped and self._known_model and (self._known_model.turns.mid_turn or self._known_model.kind == "base"):
             raise Unobservable(f"a reasoning or base model may need more than {_ANSWER_TOKENS} tokens")
         return stopped > 0, f"{stopped} of {len(replies)} short answers end within {_ANSWER_TOKENS} tokens"
 
     async def _stop_ids(self) -> Verdict:
         needed, describe = self.resolved.needed, self.resolved.vocabulary.describe_all
         if not (stop := needed.stop[:_MOST_IDS]):
-            raise Unobservable("nothing names an end for this model")
+            raise Unobservable("no stop token is known for this model")
         tried = sorted(set(stop).union(*needed.alternatives.values()))
         seen = AppliedContract(stop=tuple([token for token in tried if (await self._forced(token, _FEW)).stopped]))
         passed = [token for token in compare(needed, seen).tokens("stop", "missing") if token in stop]
-        return not passed, f"runs past {describe(passed)}" if passed else f"stops on {describe(stop)}"
+        return not passed, f"does not stop on {describe(passed)}" if passed else f"stops on {describe(stop)}"
 
-    async def _holds_off_ends(self, field: str, fields: Callable[[int], Json]) -> Verdict:
-        """`fields` gives the request that must yield at least so many tokens."""
+    async def _suppresses_stops(self, field: str, fields: Callable[[int], Json]) -> Verdict:
+        """`fields` returns the request fields that must yield at least a given number of tokens."""
         wanted = self._natural.length + _FEW
         if self._natural.stopped and (count := (await self._chat(wanted + 1, **fields(wanted))).length) < wanted:
             return False, f"{field} is silently ignored: the answer has {count} tokens, not {wanted}"
-        ends, describe = self._all_ends(), self.resolved.vocabulary.describe_all
-        early = [token for token in ends if (await self._forced(token, _FEW + 1, **fields(_FEW))).length < _FEW]
-        return not early, f"still ends on {describe(early)}" if early else f"holds off {describe(ends)}"
+        stops, describe = self._all_stop_ids(), self.resolved.vocabulary.describe_all
+        early = [token for token in stops if (await self._forced(token, _FEW + 1, **fields(_FEW))).length < _FEW]
+        return not early, f"still stops on {describe(early)}" if early else f"suppresses {describe(stops)}"
 
     async def _ignore_eos(self) -> Verdict:
-        return await self._holds_off_ends("ignore_eos", lambda _: {"ignore_eos": True})
+        return await self._suppresses_stops("ignore_eos", lambda _: {"ignore_eos": True})
 
     async def _min_tokens(self) -> Verdict:
-        return await self._holds_off_ends("min_tokens", lambda count: {"min_tokens": count})
+        return await self._suppresses_stops("min_tokens", lambda count: {"min_tokens": count})
 
     async def _stop_token_ids(self) -> Verdict:
         words = self._natural.text.split()[1:-1][:_FEW]
@@ -140,25 +148,27 @@ class GenerationProbe(Probe):
         return holds, "ends the answer on a given id" if holds else "stop_token_ids is silently ignored"
 
     async def _special_stop_string(self) -> Verdict:
-        token = self._inner_marker()
+        token = self._other_control_token()
         reply = await self._forced(token, _FEW, stop=[self.resolved.vocabulary.text(token)])
         verb = "ends" if reply.stopped else "does not end"
         return reply.stopped, f"the stop string {self.resolved.vocabulary.describe(token)} {verb} the answer"
 
     async def _one_bos(self) -> Verdict:
         prefix, text = self.resolved.needed.prefix, self.resolved.vocabulary.text
-        marker = text(self._inner_marker())
-        prompts = dict.fromkeys([marker, "".join(map(text, prefix)) + marker])
+        special = text(self._other_control_token())
+        prompts = dict.fromkeys([special, "".join(map(text, prefix)) + special])
         counts = [(await self._call("/v1/completions", {"prompt": p, "max_tokens": 1})).prompt_count for p in prompts]
         if min(counts) > len(prefix) + _FEW:
-            raise Unobservable("the server puts a raw prompt into a template, or does not parse it")
-        added = " and, where it spells the BOS itself, ".join(str(count - 1) for count in counts)
-        return set(counts) == {len(prefix) + 1}, f"tokens around a prompt: {added}; the contract has {len(prefix)}"
+            raise Unobservable("the server wraps a raw prompt in a chat template, or does not parse its special tokens")
+        added = " and, if the prompt already starts with BOS, ".join(str(count - 1) for count in counts)
+        return set(counts) == {
+            len(prefix) + 1
+        }, f"special tokens around a prompt: {added}; the model needs {len(prefix)}"
 
     async def _user_text(self) -> Verdict:
-        token = self._inner_marker()
-        marked = await self._chat(1, self._question + self.resolved.vocabulary.text(token) * _FEW)
-        extra = marked.prompt_count - self._natural.prompt_count
+        token = self._other_control_token()
+        with_special = await self._chat(1, self._question + self.resolved.vocabulary.text(token) * _FEW)
+        extra = with_special.prompt_count - self._natural.prompt_count
         if extra < _FEW:
             raise Unobservable("usage does not count the whole prompt")
         described = self.resolved.vocabulary.describe(token)

@@ -1,13 +1,17 @@
-"""The ids that a real engine gives, beside the source's."""
+"""`tokens`: the token ids that a real engine gives for an input, next to the source's."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from endmark.backends.client import EngineError, Json
+from endmark.advice import Advice, Command
+from endmark.backends.client import Json
 from endmark.backends.connect import chosen_backend, connect
 from endmark.backends.engine import Engine
-from endmark.backends.settings import EngineOptions, Launch
+from endmark.backends.errors import EngineError
+from endmark.backends.hf_tokenizer import HfTokenizer, source_tokenizer
+from endmark.backends.launching import for_vectors
+from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.checks.model import ResolvedModel
 from endmark.contract.pre_tokenization import readable
 from endmark.contract.tokenizer import BYTE_LEVEL
@@ -15,14 +19,12 @@ from endmark.engines.registry import DEFAULT
 from endmark.errors import SourceError, UsageError
 from endmark.formats.template.render import render_chat
 from endmark.locate.loader import LocatedModel, local_path
-from endmark.serve.launching import for_vectors
-from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer, source_tokenizer
 
 _CONTEXT = 256  # Nothing is computed.
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenComparison:
     engine: list[int]
     source: list[int] | None
     """None without a source."""
@@ -30,12 +32,12 @@ class Tokens:
     """The text of each id on either side."""
 
     @classmethod
-    def of(cls, resolved: ResolvedModel, engine: list[int], source: list[int] | None) -> "Tokens":
+    def of(cls, resolved: ResolvedModel, engine: list[int], source: list[int] | None) -> "TokenComparison":
         return cls(engine, source, _pieces(resolved, dict.fromkeys([*engine, *(source or ())])))
 
     @property
-    def parting(self) -> int | None:
-        """The first place at which the two differ."""
+    def first_difference(self) -> int | None:
+        """The first position at which the two sequences differ, or None."""
         pairs = zip_longest(self.engine, self.engine if self.source is None else self.source)
         return next((place for place, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
 
@@ -45,14 +47,16 @@ class Tokens:
         return ours, theirs
 
 
-async def tokens(model: LocatedModel, options: EngineOptions, prompt: str | Json) -> Tokens:
-    """For a text, as a completion or an embedding gets it, or for the body of a chat request."""
+async def tokens(model: LocatedModel, options: EngineOptions, prompt: str | Json) -> TokenComparison:
+    """`prompt` is a text, tokenized as for a completion or an embedding, or the body of a chat request."""
     resolved = ResolvedModel(model.loaded)
     if not isinstance(prompt, str) and not resolved.generates:
-        raise UsageError(f"--chat needs a model that generates, and this one is of the kind {resolved.kind}")
+        raise UsageError(f"--chat needs a model that generates, and this model's kind is {resolved.kind}")
     reference, theirs = reference_tokenizer(resolved), None
     if reference is None and resolved.facts.source and resolved.facts.source.named:
-        raise SourceError(f"{resolved.facts.source.source.name}: it has no tokenizer.json, so its ids cannot be had")
+        raise SourceError(
+            f"{resolved.facts.source.source.name}: it has no tokenizer.json, so its token ids cannot be computed"
+        )
     if reference and isinstance(prompt, str):
         theirs = [*resolved.needed.prefix, *reference.encode([prompt])[0], *resolved.needed.suffix]
     elif reference and not isinstance(prompt, str):
@@ -62,29 +66,29 @@ async def tokens(model: LocatedModel, options: EngineOptions, prompt: str | Json
             ours = await (_text_ids(engine, prompt) if isinstance(prompt, str) else engine.chat_ids(prompt))
         except EngineError as error:
             raise UsageError(f"the engine refuses it: {error}") from error
-    return Tokens.of(resolved, ours, theirs)
+    return TokenComparison.of(resolved, ours, theirs)
 
 
-def _launch(model: LocatedModel, resolved: ResolvedModel, options: EngineOptions) -> Launch | None:
+def _launch(model: LocatedModel, resolved: ResolvedModel, options: EngineOptions) -> LaunchConfig | None:
     if not chosen_backend(options):
         return None
     if resolved.generates:
-        return Launch(model=local_path(model), context=options.context or _CONTEXT, slots=1)
+        return LaunchConfig(model=local_path(model), context=options.context or _CONTEXT, slots=1)
     return for_vectors(resolved, local_path(model), replace(options, context=_CONTEXT, slots=1), "mean", ())
 
 
 def reference_tokenizer(resolved: ResolvedModel) -> HfTokenizer | None:
-    """The source's own, also where the GGUF's tokens differ from it. None if there is none."""
+    """Returns the source's own tokenizer, even if the GGUF's vocabulary differs from it, or None."""
     matched = resolved.facts.source
     if matched is None or not matched.source.tokens.complete or not (own := matched.source.tokenizer.vocabulary):
         return None
     return source_tokenizer(matched._replace(vocabulary=own), parse_special=True)
 
 
-def why_no_reference(resolved: ResolvedModel) -> str:
+def why_no_reference(resolved: ResolvedModel) -> Advice:
     if resolved.doubts_source_tokenizer:
-        return "the source's tokenizer may be damaged, or --set pre overrules it; see `endmark check`"
-    return "the source has no tokenizer.json"
+        return Advice("the source's tokenizer may be damaged, or --set pre overrules it; see ", Command("check"))
+    return Advice("the source has no tokenizer.json")
 
 
 async def _text_ids(engine: Engine, text: str) -> list[int]:
@@ -92,17 +96,17 @@ async def _text_ids(engine: Engine, text: str) -> list[int]:
 
 
 def source_chat_ids(resolved: ResolvedModel, reference: HfTokenizer, body: Json) -> list[int]:
-    """As transformers' `apply_chat_template` gives them: the template writes everything, and nothing is added."""
+    """Tokenizes like transformers' `apply_chat_template`: only the template writes special tokens, even BOS."""
     source = resolved.source
     if source is None or not source.templates:
-        raise SourceError("the source has no chat template, so its ids for a chat cannot be had")
+        raise SourceError("the source has no chat template, so its token ids for a chat cannot be computed")
     named = {f"{role}_token": token.text for role, token in source.tokens.named.items() if token.text}
     variables = {"add_generation_prompt": True, **named, **body, **(body.get("chat_template_kwargs") or {})}
     return reference.encode([render_chat(source.templates, variables)])[0]
 
 
 def _pieces(resolved: ResolvedModel, ids: Iterable[int]) -> dict[int, str]:
-    """Texts as a reader knows them. A part of a character keeps the vocabulary's spelling."""
+    """Returns each token's readable text. An incomplete UTF-8 character keeps the vocabulary's spelling."""
     vocabulary, applied = resolved.vocabulary, resolved.view(DEFAULT).applied.tokenizer
     beyond = resolved.source.tokens.texts if resolved.source else {}
     pieces = {}

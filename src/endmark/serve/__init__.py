@@ -1,1 +1,1 @@
-"""The server: OpenAI's and llama-server's routes, with the contract's tokens."""
+"""The server: OpenAI's and llama-server's routes, with the special tokens that the model needs."""

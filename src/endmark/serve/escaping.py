@@ -6,10 +6,10 @@ An invisible character goes after the token's first character, so that no tokeni
 import re
 from collections.abc import Iterable
 
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import RequestError
 
 ZERO_WIDTH_SPACE = "\u200b"
-# The others are for a request that has the first in such a place already.
+# The later characters are for a request that already has a zero-width space in such a position.
 _INVISIBLE = (ZERO_WIDTH_SPACE, "\u2060", "\u200c", "\u200d", "\u2063", "\u2062", "\u2061", "\ufeff")
 
 
@@ -18,7 +18,7 @@ def _as_json_escape(character: str) -> str:
 
 
 class Escape:
-    """One invisible character after the first character of a special token, also spelled as in JSON or Python."""
+    """Matches an invisible character after a special token's first character, literal or as a JSON escape."""
 
     def __init__(self, character: str, tokens: Iterable[str]) -> None:
         self.character = character
@@ -32,16 +32,19 @@ class Escape:
 
     @classmethod
     def unused_in(cls, texts: Iterable[str], tokens: Iterable[str]) -> "Escape":
-        """One that the client has not written itself, so that whatever is taken out of the answer is ours."""
+        """Chooses an escape that the client has not written, so that unescaping removes only what we inserted."""
         written, tokens = "\0".join(texts), list(tokens)
         for character in _INVISIBLE:
             if not (escape := cls(character, tokens)).complete.search(written):
                 return escape
-        raise Refusal("special-token text cannot be escaped, as the request has every invisible character inside it")
+        raise RequestError(
+            "special-token text cannot be escaped, "
+            "because the request already uses every invisible character in that position"
+        )
 
 
 class Unescaper:
-    """Takes an answer piece by piece, and gives it back without the escapes."""
+    """Removes the escapes from a streamed answer, chunk by chunk."""
 
     _LONGEST_FIRST_CHARACTER = len(r"\u003c")
 

@@ -1,4 +1,4 @@
-"""Cures in an engine that we start whatever `fix` would cure in the file, which stays as it is."""
+"""Applies the repairs of `fix` to an engine that endmark starts, without changing the model file."""
 
 import hashlib
 import logging
@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from endmark.backends.llama_server import LlamaServer
+from endmark.advice import Advice
+from endmark.backends.launching import StartableBackend
 from endmark.checks.catalogue import ON_IDS, ON_TEMPLATES
 from endmark.checks.diagnose import diagnose
 from endmark.checks.model import ResolvedModel
@@ -30,54 +31,56 @@ _log = logging.getLogger("endmark")
 
 
 @dataclass(frozen=True)
-class Repaired:
+class RepairedModel:
     model: LocatedModel
-    """The one for the engine to load."""
+    """The model for the engine to load: the original, or a repaired copy."""
     resolved: ResolvedModel
-    """As the engine will see it."""
+    """The model as the engine will see it, after the edits."""
     edits: tuple[Edit, ...] = ()
     overrides: tuple[Edit, ...] = ()
-    """The edits that are not in the file that it loads."""
+    """The edits that are passed as launch flags, because they are not in the loaded file."""
 
 
-def repaired(model: LocatedModel, resolved: ResolvedModel, backend: type[LlamaServer]) -> Repaired:
-    """By flags if they can say it all, and otherwise by a copy."""
+def repaired(model: LocatedModel, resolved: ResolvedModel, backend: StartableBackend) -> RepairedModel:
+    """Uses launch flags if they can express every edit, and otherwise a repaired copy of the file."""
     edits = tuple(edit for edit in plan_repair(resolved, backend.profiles).edits if _is_for_the_engine(edit, resolved))
     if not edits:
-        return Repaired(model, resolved)
+        return RepairedModel(model, resolved)
     edited = resolved.edited(edits)
     told = tuple(edit for edit in edits if backend.takes_flags() and has_flag_for(edit, edited.metadata))
     if told == edits:
-        return Repaired(model, edited, edits, told)
+        return RepairedModel(model, edited, edits, told)
     try:
-        return Repaired(_cached_copy(model, edits), edited, edits)
+        return RepairedModel(_cached_copy(model, edits), edited, edits)
     except WriteError as error:
         left, partly = [edit.key for edit in edits if edit not in told], resolved.edited(told)
-        cause = f"{printable(listed(left))} stays uncorrected: {error}; ENDMARK_CACHE names another folder"
+        cause = Advice(f"{listed(left)} stays uncorrected: ", error.message, "; set ENDMARK_CACHE to another folder")
         errors = diagnose(partly, backend.profiles).errors
         changes_template = any(key.startswith(keys.CHAT_TEMPLATE) for key in left)
         if changes_template or any(found.fixable and found.rule in ON_IDS for found in errors):
-            raise WrongResults("prompts", cause) from error
-        _log.warning("%s", cause)  # The server makes up for the rest in each request.
-        return Repaired(model, partly, told, told)
+            raise WrongResults("prompts", cause) from error  # type: ignore[arg-type]
+        _log.warning("%s", cause)  # The server compensates for the remaining faults in each request.
+        return RepairedModel(model, partly, told, told)
 
 
 def loses_messages(model: LocatedModel) -> bool:
-    """Whether the chat template silently leaves out a message that `--lenient` would keep."""
+    """Whether the chat template silently drops a message that `--lenient` would keep."""
     resolved = ResolvedModel(model.loaded)
     rendering = resolved.edited(resolved.facts.asked).facts.own_rendering if resolved.generates else None
     return rendering is not None and not rendering.drops.isdisjoint(mishandled(rendering))
 
 
 def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:
-    """The server sees to a prompt's ends and to stops itself, but a chat's layout and ids are the engine's."""
+    """The server corrects BOS, EOS and stop tokens itself, but relies on the engine's chat template and tokenizer."""
     for error in diagnose(resolved, [profile]).errors if resolved.generates else ():
         if error.rule in ON_IDS | ON_TEMPLATES:
-            _log.warning("serving does not cure error[%s]: %s", error.rule, printable(error.evidence))
+            _log.warning("serving does not fix error[%s]: %s", error.rule, printable(error.evidence))
 
 
 def _is_for_the_engine(edit: Edit, resolved: ResolvedModel) -> bool:
-    """A retriever's pooling, prompt and head are applied by the server itself."""
+    """An embedder's or reranker's pooling, prompt and head are applied by the server, so the engine needs no edit for
+    them.
+    """
     if isinstance(edit, ModelfileEdit):  # It is for Ollama's Modelfile.
         return False
     return resolved.generates or edit.key.startswith(("tokenizer.ggml.", resolved.metadata.key("attention.")))
@@ -88,7 +91,9 @@ def _digest(pieces: Iterable[bytes]) -> str:
 
 
 def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
-    """llama.cpp reads keys and weights from one file, and takes none as a later part that does not say that it is."""
+    """The whole file is copied, because llama.cpp cannot load the metadata from one file and unmodified weights from
+    another.
+    """
     assert model.location is not None and model.header is not None
     original = real(local_path(model))
     status = original.stat()
@@ -97,7 +102,10 @@ def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
     stem, count = f"{state}-{_digest(encode_header(model.header, edits))}", len(model.location.parts)
     paths = [folder / name for name in (numbered(stem, count) if count > 1 else [f"{stem}.gguf"])]
     if not all(path.is_file() for path in paths):
-        _log.info("no flag can cure this file, so a copy is made, once; `fix --in-place` spares it: %s", paths[0])
+        _log.info(
+            "launch flags cannot fix this file, so a repaired copy is written once (`fix --in-place` avoids that): %s",
+            paths[0],
+        )
         _clear(folder, keep=state)
         location = replace(model.location, parts=tuple(part.fetched() for part in model.location.parts), ollama=None)
         write_output(model._replace(location=location), edits, paths, force=True, progress=None)
@@ -107,7 +115,7 @@ def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
 
 
 def _clear(folder: Path, keep: str) -> None:
-    """Copies of what the file was before are of no more use."""
+    """Creates the folder, and deletes the copies of earlier versions of the file."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -16,13 +16,13 @@ MAX_MESSAGES = 1 << 15
 _INT32 = 1 << 31
 
 _Item = TypeVar("_Item")
-# A complaint about each of many wrong items would cost far more than the body does.
+# Stop at the first invalid item. Reporting every one would cost far more memory than the body.
 Items: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
 History: TypeAlias = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 def _whole(given: Any) -> Any:
-    """Some languages write every number with a point, and llama-server drops the fraction."""
+    """Some languages write every number as a float. Like llama-server, drop the fraction."""
     return int(given) if isinstance(given, float) and math.isfinite(given) else given
 
 
@@ -34,20 +34,20 @@ BiasPairs = Items[Annotated[tuple[int | str, Bias], Field(strict=False)]]
 Parts = Annotated[Items[TokenId | str], Field(min_length=1)]
 
 
-class Open(BaseModel):
+class ExtensibleBody(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
     @property
-    def further(self) -> dict[str, Any]:
-        """The fields that are the engine's to read."""
+    def extra_fields(self) -> dict[str, Any]:
+        """The fields that endmark does not declare, which are passed to the engine."""
         return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
 
 
-class StreamOptions(Open):
+class StreamOptions(ExtensibleBody):
     include_usage: bool | None = None
 
 
-class Generation(Open):
+class Generation(ExtensibleBody):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -111,7 +111,7 @@ class _Continuation(Generation):
     @field_validator("logprobs", mode="before")
     @classmethod
     def _switch_as_count(cls, given: Any) -> Any:
-        """The chat route's spelling, which llama-server takes here too."""
+        """Accepts `logprobs` as a boolean, like the chat route, because llama-server does."""
         return (1 if given else None) if isinstance(given, bool) else given
 
 
@@ -153,4 +153,4 @@ class Infill(_Continuation):
     input_suffix: str | Items[TokenId | str]
     input_extra: Items[ExtraFile] | None = None
     prompt: str | None = None
-    """Follows the prefix."""
+    """Text that follows `input_prefix`."""

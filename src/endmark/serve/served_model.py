@@ -1,19 +1,20 @@
-"""All that the planner needs to know of the model and its engine, worked out once."""
+"""What the request planner knows about the model and its engine. It is computed once, at startup."""
 
-import re
 from dataclasses import dataclass
 
 from endmark.backends.client import Json
 from endmark.backends.engine import Engine
 from endmark.checks.model import ResolvedModel
 from endmark.contract.compare import compare
+from endmark.contract.values import AppliedContract
 from endmark.locate.ollama import OllamaModel
-from endmark.serve.markers import Markers
+from endmark.models.special_tokens import REASONING_END, is_structural_token
+from endmark.serve.special_tokens import SpecialTokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The operator's defaults."""
+    """The operator's settings for how requests are handled."""
 
     ignore_eos: bool = False
     truncate: bool = False
@@ -23,74 +24,83 @@ class Policy:
     document_prompt: str | None = None
 
 
-# Other USER_DEFINED tokens, such as Gemma's HTML tags, are how the model reads ordinary text.
-_STRUCTURAL = re.compile(r"think|thought|reason|tool|function|fim|[|｜]", re.IGNORECASE)
-_OWN_ROLES = ("assistant", "system", "developer")
+_TRUSTED_ROLES = ("assistant", "system", "developer")
 
 
-class Served:
+class ServedModel:
     def __init__(
         self, name: str, resolved: ResolvedModel, engine: Engine, policy: Policy, package: OllamaModel | None = None
     ) -> None:
         self.name, self.engine, self.policy = name, engine, policy
-        needed, vocabulary, applied = resolved.needed, resolved.vocabulary, engine.survey.applied
+        needed, vocabulary, applied = resolved.needed, resolved.vocabulary, engine.info.applied
         self.contract, self.vocabulary, self.applied = needed, vocabulary, applied
         self.differences = found = compare(needed, applied)
         self.prints_special = bool(engine.launch and engine.launch.special)
-        # Every id that would end generation, the contract's and the engine's.
-        self.bans = frozenset(token for token in (*needed.stop, *applied.stop) if token in vocabulary)
-        # The contract's stops that the engine goes past, and the engine's that must not end an answer.
-        self.lacking = found.tokens("stop", "missing")
-        self.passable = frozenset(found.tokens("stop")).difference(self.lacking)
+        # Every id that would end generation, whether the model needs it or only the engine stops on it.
+        self.all_stop_ids = frozenset(token for token in (*needed.stop, *applied.stop) if token in vocabulary)
+        # Stop tokens that the engine generates past.
+        self.missing_stops = found.tokens("stop", "missing")
+        # Tokens that the engine stops on, although an answer must continue through them.
+        self.harmful_stops = frozenset(found.tokens("stop")).difference(self.missing_stops)
 
-        by_name = resolved.facts.llama_vocab.by_name - self.passable if resolved.facts.llama_vocab else ()
+        by_name = resolved.facts.llama_vocab.by_name - self.harmful_stops if resolved.facts.llama_vocab else ()
         controls = filter(vocabulary.is_control, vocabulary.matched_whole.values())
         special = {*controls, *needed.markers, *needed.stop, *needed.prefix, *needed.suffix, *by_name}
         special = {token for token in special if token in vocabulary and not vocabulary.is_plain_text(token)}
-        self.markers = Markers(vocabulary, special)
-        # Those that parsers must see, such as </think>, are tokens in an assistant's text, but not in a user's.
-        visible = _visible_markers(resolved)
-        self.all_markers = Markers(vocabulary, special | visible) if visible else self.markers
-        self.visible_markers = Markers(vocabulary, visible)
-        # What a rendered chat must start with, once the engine has taken off what it strips.
+        self.special_tokens = SpecialTokens(vocabulary, special)
+        # Tags that parsers must see, such as </think>, are tokens in an assistant's text, but plain text in a user's.
+        visible = _parsed_tags(resolved)
+        self.all_special_tokens = SpecialTokens(vocabulary, special | visible) if visible else self.special_tokens
+        self.parsed_tags = SpecialTokens(vocabulary, visible)
+        # The ids (usually BOS) that a rendered chat must start with, including one that the engine strips.
         self.chat_prefix = needed.prefix or (
             applied.chat_strips if resolved.turns.opening[:1] == applied.chat_strips else ()
         )
         outputs = resolved.facts.rendering.outputs if resolved.facts.rendering else {}
-        self.reasons = "reasoning" in outputs or any("</think>" in t for t in resolved.metadata.chat_templates.values())
+        self.has_reasoning = "reasoning" in outputs or any(
+            REASONING_END in t for t in resolved.metadata.chat_templates.values()
+        )
         self.system_message = dict(package.texts).get("SYSTEM") if package else None
-        mid_turn = {vocabulary.text(token) for token in resolved.turns.mid_turn}
-        self.stop_strings = [text for text in (package.stop if package else ()) if text and text not in mid_turn]
+        self.stop_strings = _harmless_stop_strings(resolved, [text for text in package.stop if text]) if package else []
 
-    def defused(self, fields: Json, filler: str) -> Json:
-        """Part of a chat request, with `filler` inside whatever must stay text."""
+    def escape_request(self, fields: Json, separator: str) -> Json:
+        """Returns these fields of a chat request with their special tokens escaped by `separator`."""
         if self.policy.parse_special:
             return fields
-        defused: Json = self.markers.defused(fields, filler)
-        for index, message in enumerate(defused["messages"] if self.visible_markers.ids else ()):
-            if message.get("role") not in _OWN_ROLES:
-                defused["messages"][index] = self.visible_markers.defused(message, filler)
-        if "documents" in defused:
-            defused["documents"] = self.visible_markers.defused(defused["documents"], filler)
-        return defused
+        escaped: Json = self.special_tokens.escape_value(fields, separator)
+        for index, message in enumerate(escaped["messages"] if self.parsed_tags.ids else ()):
+            if message.get("role") not in _TRUSTED_ROLES:
+                escaped["messages"][index] = self.parsed_tags.escape_value(message, separator)
+        if "documents" in escaped:
+            escaped["documents"] = self.parsed_tags.escape_value(escaped["documents"], separator)
+        return escaped
 
     @property
     def prompt_fault(self) -> str | None:
-        """Why the engine's own chat route would give the model other ids than the contract's."""
+        """Why the engine's own chat route would give the model the wrong token ids, or None."""
         found, applied, describe = self.differences, self.applied, self.vocabulary.describe_all
         if applied.suffix:
             return f"the engine appends {describe(applied.suffix)} to prompts"
         if found.of("prefix") and (self.contract.opening is None or found.of("prefix.chat")):
             return f"the engine starts prompts with {describe(applied.prefix)}"
         split = found.tokens("tokenizer.markers")
-        return f"the engine splits {describe(split)}" if split else None
+        return f"the engine splits {describe(split)} into several tokens" if split else None
 
     @property
     def chat_lacks_prefix(self) -> bool:
         return bool(self.differences.of("prefix.chat", "missing"))
 
 
-def _visible_markers(resolved: ResolvedModel) -> set[int]:
+def _harmless_stop_strings(resolved: ResolvedModel, strings: list[str]) -> list[str]:
+    """Leaves out a package's stop strings that would end generation between the reasoning and the answer."""
+    vocabulary = resolved.vocabulary
+    found = compare(resolved.needed, AppliedContract(stop=tuple(vocabulary.find_all(strings))))
+    harmful = {vocabulary.text(token) for token in found.tokens("stop", "mid-turn")}
+    return [text for text in strings if text not in harmful]
+
+
+def _parsed_tags(resolved: ResolvedModel) -> set[int]:
+    """The added tokens that are not CONTROL tokens and yet give a chat its structure, such as `<tool_call>`."""
     if not resolved.generates:
         return set()
     vocabulary, templates = resolved.vocabulary, "".join(resolved.metadata.chat_templates.values())
@@ -99,5 +109,5 @@ def _visible_markers(resolved: ResolvedModel) -> set[int]:
         for text, token in vocabulary.matched_whole.items()
         if not vocabulary.is_control(token)
         and not vocabulary.is_plain_text(token)
-        and (_STRUCTURAL.search(text) or text in templates)
+        and (is_structural_token(text) or text in templates)
     }

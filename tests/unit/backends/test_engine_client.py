@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
-from endmark.backends.client import Client, EngineError
+from endmark.backends.client import Client
+from endmark.backends.errors import EngineError
 
 
 @asynccontextmanager

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from endmark.backends.client import EngineError
-from endmark.backends.merging import whole_reply
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import EngineError, RequestError
+from endmark.backends.llama_server import LlamaServer
+from endmark.backends.stream_assembly import assemble_reply
 from endmark.serve.generate.dialects.messages import Messages, MessagesReply
 from endmark.serve.generate.dialects.responses import Responses
 from endmark.serve.generate.tools import narrowed_tools, refuse_unusable_tools
@@ -45,7 +45,7 @@ def test_an_anthropic_history():
     chat = Messages(
         system=[{"type": "text", "text": "Be brief."}], messages=messages, max_tokens=3.0, top_k=2
     ).as_chat()
-    assert (chat.messages, chat.limit, chat.further) == (HISTORY, 3, {"top_k": 2})
+    assert (chat.messages, chat.limit, chat.extra_fields) == (HISTORY, 3, {"top_k": 2})
 
 
 def test_a_responses_history():
@@ -59,7 +59,7 @@ def test_a_responses_history():
         {"type": "message", "role": "user", "content": "And?"},
     ]
     chat = Responses(instructions="Be brief.", input=items, max_output_tokens=3, store=False, top_k=2).as_chat()
-    assert (chat.messages, chat.limit, chat.further) == (HISTORY, 3, {"top_k": 2})
+    assert (chat.messages, chat.limit, chat.extra_fields) == (HISTORY, 3, {"top_k": 2})
 
 
 def test_a_stamp_that_changes_with_each_request_does_not_spoil_the_cache():
@@ -78,7 +78,7 @@ def test_a_stamp_that_changes_with_each_request_does_not_spoil_the_cache():
 )
 def test_a_named_tool_is_the_only_one(choice, mode):
     tools = [{"type": "function", "name": name} for name in "fg"]
-    fields = narrowed_tools(Responses(input="a", tools=tools, tool_choice=choice).as_chat())
+    fields = narrowed_tools(Responses(input="a", tools=tools, tool_choice=choice).as_chat(), LlamaServer(client=None))
     assert ([tool["function"]["name"] for tool in fields["tools"]], fields["tool_choice"]) == (["g"], mode)
 
 
@@ -94,14 +94,14 @@ def test_a_named_tool_is_the_only_one(choice, mode):
     ],
 )
 def test_refusals(fields, named):
-    with pytest.raises(Refusal, match=named):
+    with pytest.raises(RequestError, match=named):
         refuse_unusable_tools(Responses(**{"input": "a"} | fields).as_chat())
 
 
 def test_text_and_two_calls_of_which_the_last_is_cut_short():
     calls = [{"index": 0, **CALL}, {"index": 1, "id": "2", "function": {"name": "g", "arguments": '{"a'}}]
     choices = [{"delta": {"content": "So."}}, {"delta": {"tool_calls": calls}}, {"finish_reason": "length"}]
-    reply = asyncio.run(MessagesReply("m").whole(streamed({"choices": [choice]} for choice in choices)))
+    reply = asyncio.run(MessagesReply("m").complete_reply(streamed({"choices": [choice]} for choice in choices)))
     assert [block.get("input", block.get("text")) for block in reply["content"]] == ["So.", {"a": "é"}, {}]
     assert reply["stop_reason"] == "max_tokens"
 
@@ -109,4 +109,4 @@ def test_text_and_two_calls_of_which_the_last_is_cut_short():
 def test_a_whole_reply_holds_only_so_many_probabilities():
     chunk = {"choices": [{"index": 0, "logprobs": {"content": [{"top_logprobs": [{}] * 1000}]}}]}
     with pytest.raises(EngineError, match="ask for a stream"):
-        asyncio.run(whole_reply(streamed([chunk] * 500), dict))
+        asyncio.run(assemble_reply(streamed([chunk] * 500), dict))

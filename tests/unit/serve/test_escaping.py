@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endmark.backends.errors import RequestError
 from endmark.contract.vocabulary import Vocabulary
-from endmark.serve.errors import Refusal
 from endmark.serve.escaping import Escape, Unescaper
-from endmark.serve.generate.pass_through import Relay
+from endmark.serve.generate.pass_through import PassThroughRequest
 from endmark.serve.generate.plan import PassThrough
-from endmark.serve.markers import Markers
+from endmark.serve.special_tokens import SpecialTokens
 
 TOKENS = ("<f>", "[INST]")
-MARKERS = Markers(Vocabulary([token.encode() for token in TOKENS], []), range(len(TOKENS)))
+MARKERS = SpecialTokens(Vocabulary([token.encode() for token in TOKENS], []), range(len(TOKENS)))
 ESCAPE = Escape("\u200b", TOKENS)
 PIECES = [*TOKENS, "<", "f>", "[", "\u200b", "\u2060", "\\", "u200b", "u20", "a"]
 
@@ -28,7 +28,7 @@ def unescaped(escape, text, size):
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.integers(1, 40))
 def test_a_copy_is_what_the_client_wrote(written, size):
     escape = Escape.unused_in([written], TOKENS)
-    copy = MARKERS.broken_up(written, escape.character)
+    copy = MARKERS.escape_text(written, escape.character)
     assert not MARKERS.occur_in(copy)
     assert unescaped(escape, copy, size) == written
     for spelled in json.dumps(copy), json.dumps(copy, ensure_ascii=False):
@@ -50,16 +50,18 @@ def test_other_spellings_and_the_models_own_characters(answer, shown, size):
 
 
 def test_a_request_that_leaves_no_character_free_is_refused():
-    with pytest.raises(Refusal, match="cannot be escaped"):
+    with pytest.raises(RequestError, match="cannot be escaped"):
         Escape.unused_in([f"<{chr(code)}" for code in (*range(0x2000, 0x2070), 0xFEFF)], TOKENS)
 
 
 def test_each_answer_and_each_call_is_unescaped_by_itself():
-    relay = Relay(SimpleNamespace(engine=None, name="m", prints_special=False), "", PassThrough({}, ESCAPE))
+    relay = PassThroughRequest(
+        SimpleNamespace(engine=None, name="m", prints_special=False), "", PassThrough({}, ESCAPE)
+    )
 
     def through(index, finish_reason=None, **delta):
         chunk = {"choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}]}
-        return relay._tidied(chunk)["choices"][0]["delta"]
+        return relay._postprocess(chunk)["choices"][0]["delta"]
 
     def call(index, arguments):
         return [{"index": index, "function": {"arguments": arguments}}]

@@ -13,14 +13,14 @@ from endmark.serve.http.guard import Access, Guard
 def test_a_place_in_the_queue_is_free_once_its_reply_is_out():
     guard, statuses = Guard(Response(), Access(max_requests=1)), []
 
-    async def ask(further):
+    async def ask(extra_fields):
         messages = asyncio.Queue()
         messages.put_nowait({"type": "http.request"})
 
         async def send(message):
             if "status" in message:
                 statuses.append(message["status"])
-            for _ in range(further.get(message["type"], 0)):
+            for _ in range(extra_fields.get(message["type"], 0)):
                 await ask({})
 
         await guard({"type": "http", "method": "GET", "path": "/props", "headers": []}, messages.get, send)

@@ -5,21 +5,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from endmark.backends.engine import Survey
+from endmark.backends.engine import EngineInfo
+from endmark.backends.errors import RequestError
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.vllm import Vllm
 from endmark.checks.model import ResolvedModel
 from endmark.contract.values import AppliedContract
 from endmark.contract.vocabulary import Vocabulary
 from endmark.locate.loader import load_one
-from endmark.serve.errors import Refusal
-from endmark.serve.generate.plan import ByIds, PassThrough, plan_chat
-from endmark.serve.generate.stop_strings import StopStrings
-from endmark.serve.markers import Markers
+from endmark.serve.generate.from_token_ids import StopStrings
+from endmark.serve.generate.plan import FromTokenIds, PassThrough, plan_chat
 from endmark.serve.requests import Chat
-from endmark.serve.retrieve.inputs import cut_pair
-from endmark.serve.retrieve.prompts import around_the_document
-from endmark.serve.served_model import Policy, Served
+from endmark.serve.retrieve.layouts import around_the_document
+from endmark.serve.retrieve.truncation import truncated_pair_lengths
+from endmark.serve.served_model import Policy, ServedModel
+from endmark.serve.special_tokens import SpecialTokens
 from support.headers import chatml, healthy_chat
 from support.templates import turns
 
@@ -37,8 +37,8 @@ def plan(bench):
     def plan(model=None, policy=None, engine=None, backend=LlamaServer, **fields):
         resolved = ResolvedModel(load_one(bench.file(model or healthy_chat()), None, None, None).loaded)
         running, applied = backend(client=None), AppliedContract(**{"stop": (259, 261)} | (engine or {}))
-        running.survey = Survey(name="", model="m", context=99, applied=applied, profile="")
-        served = Served("m", resolved, running, Policy(**policy or {}))
+        running.info = EngineInfo(name="", model="m", context=99, applied=applied, profile="")
+        served = ServedModel("m", resolved, running, Policy(**policy or {}))
         return plan_chat(Chat(**{"messages": HELLO} | fields), served)
 
     return plan
@@ -56,20 +56,20 @@ def plan(bench):
         ({"repeat_last_n": -1, "n_probs": 50_000, "max_tokens": 1}, PassThrough),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "a" * 2**21}]}]}, PassThrough),
         ({"grammar": 'root ::= [^"]{0,2000000000} "a"{9}', "samplers": "dkt"}, PassThrough),
-        ({"min_tokens": 1}, ByIds),
-        ({"stop_token_ids": [5]}, ByIds),
-        ({"stop": ["<|im_start|>user"]}, ByIds),
-        ({"messages": MARKED}, ByIds),
-        ({"engine": {"stop": (259,)}}, ByIds),
-        ({"engine": {"suffix": (261,)}}, ByIds),
-        ({"engine": {"stop": (44, 259, 261)}}, ByIds),
+        ({"min_tokens": 1}, FromTokenIds),
+        ({"stop_token_ids": [5]}, FromTokenIds),
+        ({"stop": ["<|im_start|>user"]}, FromTokenIds),
+        ({"messages": MARKED}, FromTokenIds),
+        ({"engine": {"stop": (259,)}}, FromTokenIds),
+        ({"engine": {"suffix": (261,)}}, FromTokenIds),
+        ({"engine": {"stop": (44, 259, 261)}}, FromTokenIds),
         (
             {
                 "model": healthy_chat(template=chatml(lead="{# </think> #}")),
                 "min_tokens": 1,
                 "reasoning_format": "none",
             },
-            ByIds,
+            FromTokenIds,
         ),
     ],
 )
@@ -106,7 +106,7 @@ def test_the_path(plan, fields, path):
     ],
 )
 def test_refusals(plan, fields, named):
-    with pytest.raises(Refusal, match=named):
+    with pytest.raises(RequestError, match=named):
         plan(**fields)
 
 
@@ -128,7 +128,7 @@ def test_a_pattern_that_matches_in_too_many_ways_is_refused(plan, pattern):
         {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
         {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
     ):
-        with pytest.raises(Refusal, match=r"the pattern .* would stall the engine"):
+        with pytest.raises(RequestError, match=r"the pattern .* would stall the engine"):
             plan(**fields)
 
 
@@ -187,8 +187,8 @@ def test_markers_are_defused_wherever_they_hide(plan, message):
 
 @given(st.sets(st.text("<>a", min_size=2, max_size=4), min_size=1), st.text("<>ab", max_size=20))
 def test_no_marker_survives_and_the_text_does(names, text):
-    markers = Markers(Vocabulary([name.encode() for name in names], []), range(len(names)))
-    broken = markers.broken_up(text, "_")
+    markers = SpecialTokens(Vocabulary([name.encode() for name in names], []), range(len(names)))
+    broken = markers.escape_text(text, "_")
     assert not any(name in broken for name in names)
     assert broken.replace("_", "") == text
 
@@ -203,12 +203,12 @@ def test_stop_strings_one_character_at_a_time(strings, text):
 
 
 @given(st.integers(0, 20), st.integers(0, 20), st.integers(2, 20))
-def test_a_pair_is_cut_as_tokenizers_cuts_it(first, second, room):
+def test_a_pair_is_cut_as_tokenizers_cuts_it(first, second, budget):
     tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.enable_truncation(room, strategy="longest_first")
+    tokenizer.enable_truncation(budget, strategy="longest_first")
     ids = tokenizer.encode("a " * first, "b " * second).ids
-    assert cut_pair(first, second, room) == (ids.count(0), ids.count(1))
+    assert truncated_pair_lengths(first, second, budget) == (ids.count(0), ids.count(1))
 
 
 @pytest.mark.parametrize(

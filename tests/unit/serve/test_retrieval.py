@@ -2,6 +2,7 @@
 
 import pytest
 
+from endmark.backends.errors import RequestError
 from endmark.contract.vocabulary import Vocabulary
 from endmark.errors import SourceError
 from endmark.formats.gguf import keys
@@ -13,9 +14,8 @@ from endmark.formats.hf.modules import Prompts
 from endmark.formats.hf.settings import read_settings
 from endmark.formats.hf.source import read_source
 from endmark.models.retrievers import ASSUMED_SETTINGS, find_task_prompts, is_named_like_openai
-from endmark.serve.errors import Refusal
 from endmark.serve.retrieve.requests import Embedding, Rerank
-from endmark.serve.retrieve.task_prompts import Prompting
+from endmark.serve.retrieve.task_prompts import PromptSelector
 from endmark.serve.served_model import Policy
 from support.retrievers import bert
 from support.sources import write_source
@@ -76,8 +76,8 @@ def test_only_openais_own_names_count():
     ],
 )
 def test_the_flag_outranks_the_source_and_that_the_family(own, flag, fields, prompt):
-    prompting = Prompting.of(Policy(query_prompt=flag), own and Prompts(own, "query"), family("e5-small"))
-    assert prompting.chosen(Embedding(**fields)) == prompt
+    prompt_selector = PromptSelector.of(Policy(query_prompt=flag), own and Prompts(own, "query"), family("e5-small"))
+    assert prompt_selector.chosen(Embedding(**fields)) == prompt
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_the_flag_outranks_the_source_and_that_the_family(own, flag, fields, pro
     [("bees", INSTRUCT + "bees"), (INSTRUCT + "bees", INSTRUCT + "bees"), ("Instruct: Own\nQuery:a",) * 2],
 )
 def test_a_prompt_is_never_added_twice(text, whole):
-    assert "".join(Prompting.of(Policy(), None, family("Qwen3-Embedding")).once(INSTRUCT, text)) == whole
+    assert "".join(PromptSelector.of(Policy(), None, family("Qwen3-Embedding")).once(INSTRUCT, text)) == whole
 
 
 def test_other_servers_spellings():
@@ -94,7 +94,7 @@ def test_other_servers_spellings():
     request = Rerank.model_validate({"query": "a", "top_k": 3, "use_activation": False, "rank_fields": ["text"]})
     assert (request.top_n, request.raw_scores) == (3, True)
     for field in {"rank_fields": ["title"]}, {"raw_score": True}:
-        with pytest.raises(Refusal, match=next(iter(field))):
+        with pytest.raises(RequestError, match=next(iter(field))):
             Rerank.model_validate({"query": "a"} | field)
 
 

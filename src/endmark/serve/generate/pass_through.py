@@ -1,34 +1,36 @@
-"""Generates with the engine's own route, and takes out of its reply what we put in."""
+"""Generates with the engine's own OpenAI route, and removes our escapes and special tokens from the reply."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from endmark.backends.client import EngineError, Json
-from endmark.serve.errors import Refusal
+from endmark.backends.client import Json
+from endmark.backends.errors import EngineError, RequestError
 from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import PassThrough
-from endmark.serve.served_model import Served
+from endmark.serve.served_model import ServedModel
 
 _TEXTS = ("reasoning_content", "reasoning", "content")
 
 
-class Relay:
-    """One request."""
+class PassThroughRequest:
+    """One request to the engine's route."""
 
-    def __init__(self, served: Served, path: str, plan: PassThrough, if_no_call: Refusal | None = None) -> None:
+    def __init__(
+        self, served: ServedModel, path: str, plan: PassThrough, if_no_call: RequestError | None = None
+    ) -> None:
         """`if_no_call` is raised for an answer that ends without a tool call."""
         self._engine, self._served = served.engine, served
         self._path, self._plan, self._if_no_call = path, plan, if_no_call
         self._unescapers: dict[int, dict[str | int, Unescaper]] = {}
-        """For each answer, by the name of a text or the index of a tool call."""
+        """By the choice's index, and then by the name of a text field or the index of a tool call."""
         self._with_a_call: set[int] = set()
 
     async def reply(self) -> Any:
         if self._plan.body.get("stream"):
             return self._stream()
         async with self._engine.slot:
-            return await self._engine.whole(self._path, self._plan.body, self._tidied)
+            return await self._engine.complete_reply(self._path, self._plan.body, self._postprocess)
 
     async def _stream(self) -> AsyncGenerator[Json, None]:
         is_finished: dict[int, bool] = {}
@@ -36,16 +38,18 @@ class Relay:
             async for event in events:
                 for choice in event.get("choices") or ():
                     is_finished[choice["index"]] = is_finished.get(choice["index"]) or bool(choice.get("finish_reason"))
-                yield self._tidied(event)
+                yield self._postprocess(event)
         if not is_finished or not all(is_finished.values()):
-            raise EngineError(502, "the engine ended its stream before the answer")
+            raise EngineError(502, "the engine closed its stream before the answer was finished")
 
-    def _tidied(self, reply: Json) -> Json:
-        """A chunk or a whole reply, under our name for the model."""
+    def _postprocess(self, reply: Json) -> Json:
+        """Cleans up a chunk or a complete reply, and gives it our name for the model."""
         for choice in reply.get("choices") or ():
             message = choice.get("message") or choice.get("delta") or {}
             if self._served.prints_special:
-                message |= {name: self._served.markers.removed(message[name]) for name in _TEXTS if message.get(name)}
+                message |= {
+                    name: self._served.special_tokens.removed(message[name]) for name in _TEXTS if message.get(name)
+                }
             if self._plan.escape:
                 self._unescape(choice, message)
             if message.get("tool_calls"):
@@ -68,7 +72,7 @@ class Relay:
             holder[name] = unescapers.setdefault(key, Unescaper(self._plan.escape)).feed(holder[name])
         if not choice.get("finish_reason"):
             return
-        # What looked like the start of an escape was none.
+        # Release text that was held back because it looked like the start of an escape.
         for key, held in ((key, unescaper.flush()) for key, unescaper in unescapers.items()):
             if held and key in places:
                 holder, name = places[key]

@@ -1,4 +1,4 @@
-"""The steps of answers, in the shapes of OpenAI's routes and of llama-server's own."""
+"""Formats the steps of a generation from token ids as OpenAI replies, or as llama-server's native ones."""
 
 import secrets
 import time
@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from endmark.backends.client import Json
-from endmark.backends.merging import ProbabilityBudget
-from endmark.serve.generate.by_ids import Step
+from endmark.backends.stream_assembly import ProbabilityBudget
+from endmark.serve.generate.from_token_ids import Step
 
 Steps = AsyncGenerator[tuple[int, Step], None]
-"""Each step with the number of its answer."""
+"""Each step with the index of its choice."""
 
 
 async def gathered(steps: Steps) -> list[Step]:
-    """Each answer as one step."""
+    """Merges the steps of each answer into one."""
     answers: dict[int, list[Step]] = {}
     budget = ProbabilityBudget()
     async with aclosing(steps):
@@ -35,7 +35,7 @@ async def gathered(steps: Steps) -> list[Step]:
 
 
 def _reported(step: Step, timings_per_token: bool) -> Json:
-    """What the engine said of its work."""
+    """Returns the engine's progress and timing fields that belong in this step."""
     names = ("prompt_progress", "timings") if step.end or timings_per_token else ("prompt_progress",)
     return {name: step.report[name] for name in names if name in step.report}
 
@@ -49,7 +49,7 @@ class OpenAiReply:
     serial: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
 
-    async def whole(self, steps: Steps) -> Json:
+    async def complete_reply(self, steps: Steps) -> Json:
         answers = await gathered(steps)
         choices = [self._choice(index, answer, "message") for index, answer in enumerate(answers)]
         usage = self._usage(sum(answer.count for answer in answers), answers[0])
@@ -86,7 +86,7 @@ class OpenAiReply:
 
     def _usage(self, generated: int, last: Step) -> Json:
         prompt = self.prompt_tokens or last.report.get("tokens_evaluated", 0)
-        # An answer that was taken up again finds its own start in the cache too.
+        # A resumed generation also counts its own earlier tokens as cached.
         cached = max(0, min(last.report.get("timings", {}).get("cache_n", 0), prompt - 1))
         counts = {"prompt_tokens": prompt, "completion_tokens": generated}
         details = {"total_tokens": prompt + generated, "prompt_tokens_details": {"cached_tokens": cached}}
@@ -97,11 +97,11 @@ class OpenAiReply:
 class NativeReply:
     model: str
     prompt_lengths: list[int]
-    """By the number of the answer; 0 where only the engine knows."""
+    """By the index of the choice; 0 if only the engine knows the length."""
     asked: Json
-    """The request's further fields."""
+    """The request's extra fields."""
 
-    async def whole(self, steps: Steps) -> Any:
+    async def complete_reply(self, steps: Steps) -> Any:
         with_tokens = bool(self.asked.get("return_tokens"))
         answers = [self._event(*entry, with_tokens) for entry in enumerate(await gathered(steps))]
         return answers if len(answers) > 1 else answers[0]

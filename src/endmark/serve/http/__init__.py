@@ -1,1 +1,1 @@
-"""The routes, and what stands between them and the network."""
+"""The HTTP layer: routes, access control and request limits."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the FastAPI application, with its error handlers and status routes."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from endmark.backends.client import EngineError
+from endmark.backends.errors import EngineError, RequestError
 from endmark.contract.values import contract_document
-from endmark.serve.errors import Refusal
 from endmark.serve.http.forwarding import add_forwarded_routes
 from endmark.serve.http.generation import add_generation_routes
 from endmark.serve.http.guard import HEALTH_PATHS, Access, Guard, error_response
@@ -26,26 +25,26 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def _complaint(errors: Sequence[Mapping[str, Any]]) -> Refusal:
-    # Of a union's complaints, the one that got furthest into the value is the likeliest to help.
+def _validation_error(errors: Sequence[Mapping[str, Any]]) -> RequestError:
+    # Of the validation errors for a union type, the most deeply nested one is the most likely to help.
     deepest = max(errors, key=lambda entry: (len(entry["loc"]), not entry["type"].endswith("_type")))
     field = str(deepest["loc"][0]) if deepest["loc"] and deepest["type"] != "json_invalid" else None
     said = deepest["msg"].removeprefix("Value error, ")
     if deepest["type"] == "missing" and len(deepest["loc"]) > 1:
         said = f"an entry lacks {deepest['loc'][-1]}"
-    return Refusal(f"{field or 'the body'}: {said}", field)
+    return RequestError(f"{field or 'the body'}: {said}", field)
 
 
 def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        return error_response(_complaint([{**entry, "loc": entry["loc"][1:]} for entry in error.errors()]))
-    if isinstance(error, ValidationError):  # Of a request that was read from another dialect.
-        return error_response(_complaint(error.errors()))
+        return error_response(_validation_error([{**entry, "loc": entry["loc"][1:]} for entry in error.errors()]))
+    if isinstance(error, ValidationError):  # From a Responses or Messages request that was converted to a chat.
+        return error_response(_validation_error(error.errors()))
     if isinstance(error, HTTPException):
-        response = error_response(Refusal(error.detail, status=error.status_code))
+        response = error_response(RequestError(error.detail, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
-    return error_response(error if isinstance(error, EngineError) else Refusal("the body is nested too deeply"))
+    return error_response(error if isinstance(error, EngineError) else RequestError("the body is nested too deeply"))
 
 
 def make_app(session: Session, access: Access) -> Guard:
@@ -65,8 +64,8 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
     @app.get("/v1/models")
     @app.get("/models")
     async def models() -> Response:
-        survey = served.engine.survey
-        model = {"id": served.name, "object": "model", "created": started, "owned_by": "endmark"} | survey.listed
+        info = served.engine.info
+        model = {"id": served.name, "object": "model", "created": started, "owned_by": "endmark"} | info.model_entry
         # llama-server lists it once more, for clients that were written for Ollama.
         abilities = ["completion", "multimodal"] if served.engine.takes_media else ["completion"]
         again = {"name": served.name, "model": served.name, "type": "model", "capabilities": abilities}
@@ -78,11 +77,11 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
             "model_alias": served.name,
             "kind": served.contract.kind,
             "contract": contract_document(served.contract),
-            "engine": served.engine.survey.name,
-            "ignore_eos_bans": sorted(served.bans),
+            "engine": served.engine.info.name,
+            "ignore_eos_bans": sorted(served.all_stop_ids),
             "max_input_tokens": session.inputs.limit,
         }
-        return respond(served.engine.survey.props | own)
+        return respond(served.engine.info.props | own)
 
     async def health() -> Response:
         if not await served.engine.client.is_healthy():

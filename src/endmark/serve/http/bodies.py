@@ -6,22 +6,22 @@ from collections.abc import Callable
 
 from starlette.types import Receive
 
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 _BODY_SECONDS = 60
-# Parsing makes an object of each, which is up to a hundred times its size in the body.
+# Parsing creates a Python object for each of these, which can be a hundred times its size in the body.
 _MOST_VALUES = 2_200_000
 _MOST_STRINGS = 600_000
 _MOST_CONTAINERS = 250_000
 
 
-def too_large() -> Refusal:
-    return Refusal(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", status=413)
+def too_large() -> RequestError:
+    return RequestError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", status=413)
 
 
 async def read_body(receive: Receive, on_growth: Callable[[int], None]) -> bytes | None:
-    """None if the client hangs up first."""
+    """Returns None if the client disconnects first. `on_growth` is called with the size so far."""
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
@@ -33,16 +33,16 @@ async def read_body(receive: Receive, on_growth: Callable[[int], None]) -> bytes
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:
-        raise Refusal(f"the body did not arrive in {_BODY_SECONDS} seconds", status=408) from None
+        raise RequestError(f"the body did not arrive in {_BODY_SECONDS} seconds", status=408) from None
     return None
 
 
-def refuse_intricate(body: bytes) -> None:
-    """Counts what a JSON document holds, without parsing it."""
+def refuse_complex_json(body: bytes) -> None:
+    """Rejects a JSON document with too many strings, containers or values, without parsing it."""
     if len(body) <= _MOST_CONTAINERS:
         return
     if b"\0" in body:  # The parser would take UTF-16, in which the counts below are wrong.
-        raise Refusal("the body is not JSON in UTF-8")
+        raise RequestError("the body is not JSON in UTF-8")
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     _require_at_most(unescaped.count(b'"') // 2, _MOST_STRINGS, "strings")
     structure = re.sub(rb'"[^"]*"', b"", unescaped)
@@ -52,4 +52,4 @@ def refuse_intricate(body: bytes) -> None:
 
 def _require_at_most(count: int, most: int, what: str) -> None:
     if count > most:
-        raise Refusal(f"the body has {count:,} {what}, which is more than the limit of {most:,}", status=413)
+        raise RequestError(f"the body has {count:,} {what}, which is more than the limit of {most:,}", status=413)

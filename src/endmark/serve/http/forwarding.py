@@ -1,4 +1,4 @@
-"""llama-server's routes that have nothing to do with tokens, and its chat page."""
+"""Forwards the engine's routes that have nothing to do with tokens, and its chat page."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from fastapi import FastAPI, Request, Response
 from starlette.convertors import StringConvertor, register_url_convertor
 
-from endmark.backends.client import Relayed
+from endmark.backends.client import RawResponse
 from endmark.backends.engine import Engine
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Forwarded:
     method: str
     path: str
     query: tuple[str, ...] = ()
-    """The parameters that go along."""
+    """The query parameters that are forwarded."""
     computes: bool = False
 
 
@@ -38,7 +38,7 @@ _HEADERS = (
     *("content-type", "cache-control", "process-start-time-unix"),
     *("cross-origin-embedder-policy", "cross-origin-opener-policy"),
 )
-# No route of the API has such an ending, and no name here can be `..` or hold an escape.
+# No API route has one of these extensions, and no path segment can be `..` or contain a percent escape.
 _PAGE_FILE = (
     r"(?:(?:[A-Za-z0-9_-][A-Za-z0-9_.-]*/)*[A-Za-z0-9_-][A-Za-z0-9_.-]*"
     r"\.(?:html|js|mjs|css|svg|png|ico|woff2?|ttf|wasm|webmanifest)|_app/version\.json|build\.json)?"
@@ -63,7 +63,7 @@ def add_forwarded_routes(app: FastAPI, engine: Engine) -> None:
     async def page(request: Request) -> Response:
         relayed = await engine.client.public_file("/" + request.path_params["file"])
         if relayed.status != 200:
-            raise Refusal("the engine has no such page", status=404)
+            raise RequestError("the engine has no such page", status=404)
         return _response(relayed)
 
     app.add_route("/{file:page_file}", page, ["GET"])
@@ -71,7 +71,7 @@ def add_forwarded_routes(app: FastAPI, engine: Engine) -> None:
 
 def _forwarder(route: _Forwarded, engine: Engine) -> Callable[[Request], Awaitable[Response]]:
     async def forward(request: Request) -> Response:
-        # The path is the table's own, and none of the client's headers goes along but the body's type.
+        # The path comes from the table, and Content-Type is the only client header that is forwarded.
         path = route.path.format(**request.path_params)
         query = {name: request.query_params[name] for name in route.query if name in request.query_params}
         body, content_type = await request.body(), request.headers["content-type"]
@@ -81,6 +81,6 @@ def _forwarder(route: _Forwarded, engine: Engine) -> Callable[[Request], Awaitab
     return forward
 
 
-def _response(relayed: Relayed) -> Response:
+def _response(relayed: RawResponse) -> Response:
     headers = {name: relayed.headers[name] for name in _HEADERS if name in relayed.headers}
     return Response(relayed.body, relayed.status, headers)

@@ -1,4 +1,4 @@
-"""The routes that generate, and those that show what they would send."""
+"""The routes that generate text, and those that show or count the prompt."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,7 @@ from fastapi import FastAPI, Response
 
 from endmark.serve.generate.dialects.messages import Messages, MessagesReply
 from endmark.serve.generate.dialects.responses import Responses, ResponsesReply
-from endmark.serve.generate.generating import Generator
+from endmark.serve.generate.generator import Generator
 from endmark.serve.http.responses import BARE, NAMED, WITH_DONE, Framing, Streaming, respond, respond_or_stream
 from endmark.serve.requests import Chat, Completion, Generation, Infill
 from endmark.serve.session import Session
@@ -16,7 +16,7 @@ _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-strea
 
 
 def add_generation_routes(app: FastAPI, session: Session) -> None:
-    generator = partial(session.able, Generator, "generate")
+    generator = partial(session.service_for, Generator, "generate")
     streaming, served = partial(app.post, responses=_STREAMS), session.served
 
     def reply(request: Generation, result: Any, framing: Framing) -> Response:
@@ -25,7 +25,7 @@ def add_generation_routes(app: FastAPI, session: Session) -> None:
             framing=framing,
             slots=served.engine.slot,
             ping_seconds=served.policy.sse_ping_interval if asked is None else asked,
-            will_be_taken=partial(generator().takes, request) if isinstance(request, Chat) else None,
+            will_be_accepted=partial(generator().accepts, request) if isinstance(request, Chat) else None,
         )
         return respond_or_stream(result, options)
 

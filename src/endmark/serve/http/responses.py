@@ -1,4 +1,4 @@
-"""Documents and event streams as HTTP responses."""
+"""Turns JSON documents and event streams into HTTP responses."""
 
 import asyncio
 import time
@@ -11,16 +11,16 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from endmark.backends.client import EngineError, Json
+from endmark.backends.client import Json
 from endmark.backends.engine import Slots
-from endmark.serve.errors import Refusal, error_document
+from endmark.backends.errors import EngineError, RequestError, error_document
 
 TRUNCATED_HEADER = "X-Endmark-Truncated"
-# How long, in all, a stream may stand still for its reader: while others wait for the engine, and in any case.
+# The total time for which a client may stop reading its stream: while other requests wait, and at most.
 _STALL_SECONDS = 2
 _LONGEST_STALL_SECONDS = 600
 _TICK_SECONDS = 0.25
-# An engine that is not busy refuses a bad request within this time, and the refusal then has its own status.
+# An idle engine rejects a bad request within this time, so the error can still have its own HTTP status.
 _HEADERS_SECONDS = 1
 _PING_SECONDS = 30
 _PING = b":\n\n"
@@ -28,6 +28,8 @@ _PING = b":\n\n"
 
 @dataclass(frozen=True)
 class Framing:
+    """How one API formats its server-sent events."""
+
     names_events: bool = False
     closing: bytes = b""
 
@@ -36,7 +38,7 @@ class Framing:
         return b"%sdata: %s\n\n" % (name, orjson.dumps(document))
 
     def failure(self, error: EngineError, is_mid_answer: bool) -> bytes:
-        if is_mid_answer and not isinstance(error, Refusal):  # The engine had accepted the request.
+        if is_mid_answer and not isinstance(error, RequestError):  # The engine had accepted the request.
             error = EngineError(max(error.status, 502), str(error), error.param, error.details)
         document = error_document(error)
         return self.event({"type": "error", **document} if self.names_events else document)
@@ -50,9 +52,9 @@ class Streaming:
     framing: Framing
     slots: Slots
     ping_seconds: int | None
-    """Of silence, after which a comment keeps the connection alive. Below 1, none is sent."""
-    will_be_taken: Callable[[], Awaitable[bool]] | None
-    """For a request that the engine may yet refuse. It is asked before a 200 is sent ahead of the first event."""
+    """The seconds of silence after which an SSE comment keeps the connection alive. Below 1, none is sent."""
+    will_be_accepted: Callable[[], Awaitable[bool]] | None
+    """Says whether the engine will accept the request. It is called before a 200 is sent ahead of the first event."""
 
 
 def respond_or_stream(result: Any, streaming: Streaming) -> Response:
@@ -70,7 +72,7 @@ class _EventStream(Response):
         self._streaming = streaming
         self._sending = asyncio.Lock()
         self._last_sent: float | None = None
-        """None until the headers are out. Until then, a failure can still have a status of its own."""
+        """None until the headers are sent. Until then, an error can still have its own HTTP status."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A reply that is left unfinished has its connection closed.
@@ -109,8 +111,8 @@ class _EventStream(Response):
     async def _keep_alive(self, send: Send) -> None:
         """Clients and proxies give up on a connection that is silent while a long prompt is processed."""
         await asyncio.sleep(_HEADERS_SECONDS)
-        will_be_taken, seconds = self._streaming.will_be_taken, self._streaming.ping_seconds
-        if self._last_sent is None and (will_be_taken is None or await will_be_taken()):
+        will_be_accepted, seconds = self._streaming.will_be_accepted, self._streaming.ping_seconds
+        if self._last_sent is None and (will_be_accepted is None or await will_be_accepted()):
             await self._write(send, b"")
         seconds = _PING_SECONDS if seconds is None else seconds
         while seconds > 0:
@@ -119,7 +121,10 @@ class _EventStream(Response):
                 await self._write(send, _PING)
 
     async def _give_up_on_a_stall(self, deadline: asyncio.Timeout) -> None:
-        """Sending lets other tasks run only when the client has stopped reading and all buffers are full."""
+        """Closes a stream whose client has stopped reading.
+
+        Only then, with all buffers full, is `_sending` seen locked.
+        """
         stalled, slots = 0.0, self._streaming.slots
         while not self._sending.locked() or stalled < (_STALL_SECONDS if slots.waiting else _LONGEST_STALL_SECONDS):
             await asyncio.sleep(_TICK_SECONDS)

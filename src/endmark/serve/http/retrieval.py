@@ -1,37 +1,37 @@
-"""The routes for vectors, scores and tokens."""
+"""The routes for embeddings, reranking and tokenization."""
 
 import logging
 from typing import Any, Literal
 
 from fastapi import FastAPI, Response
 
+from endmark.backends.errors import RequestError
 from endmark.errors import UsageError
-from endmark.serve.errors import Refusal
 from endmark.serve.http.responses import TRUNCATED_HEADER, respond
-from endmark.serve.retrieve import describing, requests, tokens
+from endmark.serve.retrieve import model_info, requests, tokens
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.reranking import Reranker
-from endmark.serve.retrieve.truncation import Room
+from endmark.serve.retrieve.truncation import TokenBudget
 from endmark.serve.session import Session
 
 _log = logging.getLogger("endmark")
-# What TEI's and Cohere's APIs do unless asked otherwise: they truncate, and give a score from 0 to 1.
+# The defaults of Text Embeddings Inference (TEI) and Cohere: truncate long inputs, and score from 0 to 1.
 _TEI_EMBEDDING = {"truncate": True, "normalize": True}
 _TEI_AND_COHERE_RERANKING = {"truncate": True, "raw_scores": False}
 
 
 class _Replies:
-    """Tells of truncated inputs: the client each time, and the operator once."""
+    """Reports truncated inputs: to the client in a header each time, and to the operator's log once."""
 
     def __init__(self) -> None:
         self._has_logged = False
 
-    def of(self, document: Any, room: Room) -> Response:
+    def of(self, document: Any, budget: TokenBudget) -> Response:
         response = respond(document)
-        if room.truncated:
-            response.headers[TRUNCATED_HEADER] = f"inputs={len(room.truncated)}, max_tokens={room.tokens}"
+        if budget.truncated:
+            response.headers[TRUNCATED_HEADER] = f"inputs={len(budget.truncated)}, max_tokens={budget.tokens}"
             if not self._has_logged:
-                _log.info("an input was truncated to %d tokens; such replies have %s", room.tokens, TRUNCATED_HEADER)
+                _log.info("an input was truncated to %d tokens; such replies have %s", budget.tokens, TRUNCATED_HEADER)
                 self._has_logged = True
         return response
 
@@ -46,8 +46,8 @@ def add_retrieval_routes(app: FastAPI, session: Session) -> None:
     @app.get("/info")
     async def info() -> Response:
         if not isinstance(session.service, Embedder | Reranker):
-            raise Refusal("/info describes only an embedder or reranker; see /props", status=404)
-        return respond(describing.info(session.service))
+            raise RequestError("/info describes only an embedder or reranker; see /props", status=404)
+        return respond(model_info.info(session.service))
 
 
 def _announce(session: Session) -> None:
@@ -56,14 +56,14 @@ def _announce(session: Session) -> None:
         kind = session.served.contract.kind
         raise UsageError(f"--query-prompt and --document-prompt are for embedders, and this model's kind is {kind}")
     if isinstance(service, Embedder | Reranker):
-        for remark in describing.remarks(service):
+        for remark in model_info.startup_notes(service):
             _log.info("%s", remark)
 
 
 def _add_embedding_routes(app: FastAPI, session: Session, replies: _Replies) -> None:
     async def reply(request: requests.Embedding, dialect: Literal["openai", "native", "tei"]) -> Response:
-        embedder, room = session.able(Embedder, "embed"), session.inputs.room(request, request.task)
-        return replies.of(await embedder.reply(request, room, dialect), room)
+        embedder, budget = session.service_for(Embedder, "embed"), session.inputs.budget(request, request.task)
+        return replies.of(await embedder.reply(request, budget, dialect), budget)
 
     @app.post("/v1/embeddings")
     async def embeddings(request: requests.Embedding) -> Response:
@@ -81,7 +81,7 @@ def _add_embedding_routes(app: FastAPI, session: Session, replies: _Replies) -> 
 
 def _add_reranking_routes(app: FastAPI, session: Session, replies: _Replies) -> None:
     def reranker() -> Reranker:
-        return session.able(Reranker, "rerank")  # type: ignore[type-abstract]
+        return session.service_for(Reranker, "rerank")  # type: ignore[type-abstract]
 
     @app.post("/rerank")
     @app.post("/reranking")
@@ -90,14 +90,14 @@ def _add_reranking_routes(app: FastAPI, session: Session, replies: _Replies) -> 
     async def rerank(request: requests.Rerank) -> Response:
         if request.texts:
             request = request.with_defaults(**_TEI_AND_COHERE_RERANKING)
-        room = session.inputs.room(request)
-        return replies.of(await reranker().reply(request, room), room)
+        budget = session.inputs.budget(request)
+        return replies.of(await reranker().reply(request, budget), budget)
 
     @app.post("/v2/rerank")
     async def cohere_rerank(request: requests.Rerank) -> Response:
         request = request.with_defaults(**_TEI_AND_COHERE_RERANKING)
-        room = session.inputs.room(request)
-        return replies.of(await reranker().cohere_reply(request, room), room)
+        budget = session.inputs.budget(request)
+        return replies.of(await reranker().cohere_reply(request, budget), budget)
 
 
 def _add_token_routes(app: FastAPI, session: Session) -> None:

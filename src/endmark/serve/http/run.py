@@ -26,7 +26,7 @@ _log = logging.getLogger("endmark")
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """As uvicorn's, but without raising the signal again: a server that has drained has done well."""
+        """Like uvicorn's, but does not raise the signal again, so that a graceful shutdown exits with 0."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
         yield
@@ -39,7 +39,7 @@ def serve(
     with _bound(*address) as listener:
         host, port = listener.getsockname()[:2]
         if not access.api_key and not ipaddress.ip_address(host).is_loopback:
-            _log.warning("anyone who can reach %s may use this server; --api-key guards it", host)
+            _log.warning("anyone who can reach %s can use this server; pass --api-key to protect it", host)
 
         async def run() -> None:
             async with open_session(model, options, policy) as session:
@@ -51,7 +51,7 @@ def serve(
                 )
                 listener.listen(config.backlog)
                 url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-                _log.info("serving %s on %s, with %s", printable(model.name), url, session.served.engine.survey.name)
+                _log.info("serving %s on %s, with %s", printable(model.name), url, session.served.engine.info.name)
                 await _Server(config).serve([listener])
 
         asyncio.run(run())
@@ -59,7 +59,7 @@ def serve(
 
 @contextmanager
 def _bound(host: str, port: int) -> Iterator[socket.socket]:
-    # asyncio turns Nagle's delay off only for sockets that name their protocol.
+    # asyncio sets TCP_NODELAY only on sockets that were created with IPPROTO_TCP.
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP) as listener:
         try:
             if hasattr(socket, "SO_REUSEPORT"):  # On Windows the option would let others take the port.

@@ -1,4 +1,4 @@
-"""Embeddings with the contract's prefix, suffix and pooling, and the source's further layers."""
+"""Computes embeddings with the model's special tokens and pooling, and the source's layers after the pooling."""
 
 import base64
 from collections.abc import AsyncIterator, Sequence
@@ -8,17 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from endmark.backends.errors import RequestError
 from endmark.formats.hf.messages import Frame, MessageTemplate, Shape
 from endmark.models.retrievers import TaskPrompts, is_named_like_openai
-from endmark.serve.errors import Refusal
-from endmark.serve.retrieve.inputs import Inputs
+from endmark.serve.retrieve.inputs import InputEncoder
 from endmark.serve.retrieve.requests import Embedding
-from endmark.serve.retrieve.task_prompts import Prompting
+from endmark.serve.retrieve.task_prompts import PromptSelector
 from endmark.serve.retrieve.tokens import joined_parts
-from endmark.serve.retrieve.truncation import Room
+from endmark.serve.retrieve.truncation import TokenBudget
 from endmark.serve.retrieve.vectors import pooled
-from endmark.serve.retrieve.weights.arrays import Array
-from endmark.serve.retrieve.weights.layers import Layer, normalized
+from endmark.serve.retrieve.weights.layers import Array, Layer, normalized
 from endmark.text import excerpt
 
 _INT16_RANGE = 32760
@@ -27,27 +26,29 @@ _SEND_TEXT = "send text instead, as LangChain's OpenAIEmbeddings does with check
 
 @dataclass(frozen=True, kw_only=True)
 class Embedder:
-    inputs: Inputs
+    inputs: InputEncoder
     layers: Sequence[Layer]
     normalizes: bool
     family: TaskPrompts | None = None
     template: MessageTemplate | None = None
 
     @cached_property
-    def prompting(self) -> Prompting:
+    def prompt_selector(self) -> PromptSelector:
         source = self.inputs.source
-        return Prompting.of(self.inputs.served.policy, source.prompts if source else None, self.family)
+        return PromptSelector.of(self.inputs.served.policy, source.prompts if source else None, self.family)
 
     @cached_property
     def frames(self) -> dict[Shape, Frame]:
-        """For every prompt and task, if the source wraps its inputs in a chat template."""
+        """The rendered chat template for every prompt and task, if the source wraps its inputs in one."""
         if not (self.template and self.inputs.source):
             return {}
-        tasks = (None, *self.prompting.by_task)
-        return self.template.frames([Shape(("user",), text, task) for text in self.prompting.texts for task in tasks])
+        tasks = (None, *self.prompt_selector.by_task)
+        return self.template.frames(
+            [Shape(("user",), text, task) for text in self.prompt_selector.texts for task in tasks]
+        )
 
-    async def reply(self, request: Embedding, room: Room, dialect: Literal["openai", "native", "tei"]) -> Any:
-        vectors, tokens = await self.embed(request, room)
+    async def reply(self, request: Embedding, budget: TokenBudget, dialect: Literal["openai", "native", "tei"]) -> Any:
+        vectors, tokens = await self.embed(request, budget)
         as_text = request.encoding_format == "base64"
         floats = np.ascontiguousarray(vectors, "<f4")
         rows = [base64.b64encode(row.tobytes()).decode() if as_text else row for row in floats]
@@ -62,20 +63,20 @@ class Embedder:
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    async def embed(self, request: Embedding, room: Room) -> tuple[Array, int]:
-        """The vectors, and the number of tokens that went into them."""
+    async def embed(self, request: Embedding, budget: TokenBudget) -> tuple[Array, int]:
+        """Returns the vectors, and the total number of input tokens."""
         served = self.inputs.served
-        if request.norm == -1 and not served.engine.survey.keeps_lengths:
+        if request.norm == -1 and not served.engine.info.can_skip_normalization:
             message = "vectors that are not normalized need a newer upstream, or one with --pooling none"
-            raise Refusal(message, "normalize" if request.embd_normalize is None else "embd_normalize")
-        inputs, skipped = await self._encoded(request, room)
+            raise RequestError(message, "normalize" if request.embd_normalize is None else "embd_normalize")
+        inputs, skipped = await self._encoded(request, budget)
         vectors = await pooled(served.engine, inputs, served.contract.pooling or "", skipped)
         for layer in self.layers:
             vectors = layer(vectors)
         if (request.dimensions or 0) > vectors.shape[1]:
-            raise Refusal(f"dimensions is more than the model's {vectors.shape[1]}", "dimensions")
+            raise RequestError(f"dimensions is more than the model's {vectors.shape[1]}", "dimensions")
         if request.dimensions is None and (source := self.inputs.source) and source.dimensions:
-            # sentence-transformers cuts after its own Normalize.
+            # sentence-transformers applies truncate_dim after its Normalize module.
             vectors = (normalized(vectors) if self.normalizes else vectors)[:, : source.dimensions]
             usual = -1
         else:
@@ -85,20 +86,22 @@ class Embedder:
             vectors = normalized(vectors, norm) if norm else normalized(vectors, np.inf) * _INT16_RANGE
         return vectors, sum(map(len, inputs))
 
-    async def _encoded(self, request: Embedding, room: Room) -> tuple[list[list[int]], list[int]]:
-        """Each input's ids, and how many at its start are not pooled."""
-        items, prompt = request.items, self.prompting.chosen(request)
+    async def _encoded(self, request: Embedding, budget: TokenBudget) -> tuple[list[list[int]], list[int]]:
+        """Returns each input's ids, and the number of its leading tokens that are excluded from pooling."""
+        items, prompt = request.items, self.prompt_selector.chosen(request)
         inputs, skipped = {}, {}
         texts: dict[int, tuple[str, str]] = {}
         for index, item in enumerate(items):
             if isinstance(item, str):
-                own_prompt, text = self.prompting.once(prompt, item)
-                texts[index] = own_prompt, await self.inputs.clipped(text, room, "input", index)
+                own_prompt, text = self.prompt_selector.once(prompt, item)
+                texts[index] = own_prompt, await self.inputs.clip_text(text, budget, "input", index)
             else:
-                inputs[index] = await self._given_ids(request, item, room, index)
-        async for index, ids in self._framed(texts, room, request.task) if self.frames else self._plain(texts, room):
+                inputs[index] = await self._given_ids(request, item, budget, index)
+        async for index, ids in (
+            self._framed(texts, budget, request.task) if self.frames else self._plain(texts, budget)
+        ):
             if not ids:
-                raise Refusal(f"input {index} is empty", "input")
+                raise RequestError(f"input {index} is empty", "input")
             inputs[index] = ids
         contract = self.inputs.served.contract
         # sentence-transformers pools all of a chat, its system message too.
@@ -108,40 +111,46 @@ class Embedder:
         order = range(len(items))
         return [inputs[index] for index in order], [skipped.get(index, 0) for index in order]
 
-    async def _plain(self, texts: dict[int, tuple[str, str]], room: Room) -> AsyncIterator[tuple[int, list[int]]]:
+    async def _plain(
+        self, texts: dict[int, tuple[str, str]], budget: TokenBudget
+    ) -> AsyncIterator[tuple[int, list[int]]]:
         served = self.inputs.served
         prefix, suffix = served.contract.prefix, served.contract.suffix
-        # Appending the suffix by hand is the old workaround for files that lack it.
+        # Clients append the EOS text by hand as a workaround for files that do not add it. Avoid doubling it.
         ending = "".join(map(served.vocabulary.text, suffix))
         indexes = iter(texts)
         async for ids in self.inputs.encode((prompt, text.removesuffix(ending)) for prompt, text in texts.values()):
             index = next(indexes)
-            yield index, room.fitted([*prefix, *ids, *suffix], prefix, suffix, "input", index)
+            yield index, budget.fit([*prefix, *ids, *suffix], prefix, suffix, "input", index)
 
     async def _framed(
-        self, texts: dict[int, tuple[str, str]], room: Room, task: str | None
+        self, texts: dict[int, tuple[str, str]], budget: TokenBudget, task: str | None
     ) -> AsyncIterator[tuple[int, list[int]]]:
         for index, (prompt, text) in texts.items():
             frame = self.frames[Shape(("user",), prompt, task)]
-            yield index, await self.inputs.framed(frame, {"user": text}, room, "input", index)
+            yield index, await self.inputs.framed(frame, {"user": text}, budget, "input", index)
 
-    async def _given_ids(self, request: Embedding, parts: list[int | str], room: Room, index: int) -> list[int]:
-        """Ids pass as given. As in llama-server, a list that starts with text gets the prefix and suffix."""
+    async def _given_ids(
+        self, request: Embedding, parts: list[int | str], budget: TokenBudget, index: int
+    ) -> list[int]:
+        """Token ids are used unchanged. As in llama-server, a list that starts with text gets BOS and EOS added."""
         ids = [part for part in parts if isinstance(part, int)]
         if ids and request.model and is_named_like_openai(request.model):
             cause = f"ids for {excerpt(request.model)} are tiktoken's, and mean other text to this model"
-            raise Refusal(f"{cause}; {_SEND_TEXT}", "input")
+            raise RequestError(f"{cause}; {_SEND_TEXT}", "input")
         if (token := self.inputs.outside(ids)) is not None:
-            raise Refusal(f"input has the id {token}, which is outside the vocabulary; {_SEND_TEXT}", "input")
+            raise RequestError(f"input has the id {token}, which is outside the vocabulary; {_SEND_TEXT}", "input")
         if request.prompt_name or request.input_type:
-            raise Refusal("prompt_name and input_type cannot be combined with token ids, which pass as given", "input")
+            raise RequestError(
+                "prompt_name and input_type cannot be combined with token ids, which are used unchanged", "input"
+            )
         contract = self.inputs.served.contract
         prefix, suffix = list(contract.prefix), list(contract.suffix)
         if len(ids) < len(parts):
             ids = await joined_parts(self.inputs, parts, self.inputs.served.policy.parse_special, "input")
             ids = [*prefix, *ids, *suffix] if isinstance(parts[0], str) else ids
-        elif room.refused_above:  # The source's length is for text. Ids are truncated only on request.
-            room = replace(room, tokens=self.inputs.limit, refused_above=self.inputs.limit)
+        elif budget.refused_above:  # The source's length limit is for text. Ids are truncated only on request.
+            budget = replace(budget, tokens=self.inputs.limit, refused_above=self.inputs.limit)
         start = prefix if ids[: len(prefix)] == prefix else []
         end = suffix if ids[len(ids) - len(suffix) :] == suffix else []
-        return room.fitted(ids, start, end, "input", index)
+        return budget.fit(ids, start, end, "input", index)

@@ -1,4 +1,4 @@
-"""Turns an embedder's or reranker's text into ids that fit."""
+"""Tokenizes the texts of an embedder or reranker, and truncates them to the token budget."""
 
 import asyncio
 import re
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from endmark.backends.errors import RequestError
+from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.formats.hf.messages import Frame
 from endmark.formats.hf.source import Source
-from endmark.serve.encoding import Encoder, Tokenize
-from endmark.serve.errors import Refusal
-from endmark.serve.retrieve.requests import Cutting
-from endmark.serve.retrieve.truncation import Room, cut_pair
-from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer
-from endmark.serve.served_model import Served
+from endmark.serve.encoding import PromptEncoder, Tokenize
+from endmark.serve.retrieve.requests import TruncationOptions
+from endmark.serve.retrieve.truncation import TokenBudget, truncated_pair_lengths
+from endmark.serve.served_model import ServedModel
 
 _T = TypeVar("_T")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -28,67 +28,74 @@ _CHARACTERS_PER_CALL = 1 << 16
 _FIRST_WINDOW = 1 << 14
 _LAST_WINDOW = 1 << 18
 _CHARACTERS_PER_TOKEN = 8
-# The last tokens of a window may differ from the whole text's.
+# The last tokens of a window may differ from those of the whole text at that position.
 _UNSURE_TOKENS = 128
 
 
 class Pair(NamedTuple):
     query: list[int]
     document: list[int]
-    is_cut: bool
+    is_truncated: bool
 
 
 @dataclass(frozen=True)
-class Inputs:
-    served: Served
-    encoder: Encoder
+class InputEncoder:
+    served: ServedModel
+    encoder: PromptEncoder
     tokenizer: HfTokenizer | None
     source: Source | None
     limit: int
-    """The most tokens that the engine takes."""
+    """The maximum number of tokens that the engine accepts for one input."""
     composes: bool = False
     """Whether text must be normalized to NFC for the engine's tokenizer."""
 
-    def room(self, request: Cutting, task: str | None = None) -> Room:
-        """Unless the request gives a length or a side, cuts are made as the source's."""
+    def budget(self, request: TruncationOptions, task: str | None = None) -> TokenBudget:
+        """Returns a request's token budget.
+
+        The length and truncation side are the source's, unless the request sets them.
+        """
         encoding = self.source.encoding if self.source else None
         side, length = request.truncation_side, request.truncate_prompt_tokens
-        cuts_start = side == "left" if side else bool(encoding and encoding.cuts_start)
+        truncates_left = side == "left" if side else bool(encoding and encoding.cuts_start)
         if length == 0:
-            raise Refusal("truncate_prompt_tokens must be -1, or at least 1", "truncate_prompt_tokens")
+            raise RequestError("truncate_prompt_tokens must be -1, or at least 1", "truncate_prompt_tokens")
         if length is None or length == -1:
             length = encoding.lengths.get(task or "", encoding.max_length) if encoding else None
         tokens = min(self.limit, length or self.limit)
         if request.truncate_prompt_tokens or request.truncate:
-            return Room(tokens, None, cuts_start)
+            return TokenBudget(tokens, None, truncates_left)
         if request.truncate is False:
-            return Room(tokens, tokens, cuts_start)
-        # Unasked, a text that fits the context is truncated as in the source, whose result is the right one.
-        return Room(tokens, None if self.served.policy.truncate else self.limit, cuts_start)
+            return TokenBudget(tokens, tokens, truncates_left)
+        # By default, a text that fits the context is truncated as sentence-transformers would truncate it.
+        return TokenBudget(tokens, None if self.served.policy.truncate else self.limit, truncates_left)
 
-    async def clipped(self, text: str, room: Room, field: str, index: int = 0) -> str:
-        """As much of a client's text as can matter. Tokenizing all of a huge one would take gigabytes."""
+    async def clip_text(self, text: str, budget: TokenBudget, field: str, index: int = 0) -> str:
+        """Returns as much of a client's text as can affect the result.
+
+        Tokenizing all of a huge text would take gigabytes.
+        """
         _require_unicode([text], field)
         text = self._normalized(text)
-        needed = room.refused_above or room.tokens
+        needed = budget.refused_above or budget.tokens
         window = max(_FIRST_WINDOW, needed * _CHARACTERS_PER_TOKEN)
         last = max(_LAST_WINDOW, 4 * window)
         while window < len(text):
-            part = text[-window:] if room.cuts_start else text[:window]
+            part = text[-window:] if budget.truncates_left else text[:window]
             (ids,) = await self.encoder.untrusted([part], self._tokenize)
             if len(ids) > needed + _UNSURE_TOKENS:
-                if room.refuses(len(ids)):
-                    raise room.too_long(f"{field} {index} has about {len(ids) * len(text) // window} tokens", field)
+                if budget.refuses(len(ids)):
+                    raise budget.too_long(f"{field} {index} has about {len(ids) * len(text) // window} tokens", field)
                 return part
             if window == last:
-                raise Refusal(f"{field} {index} has {len(text)} characters, past the limit of {last}", field, 413)
+                raise RequestError(f"{field} {index} has {len(text)} characters, over the limit of {last}", field, 413)
             window = min(4 * window, last)
         return text
 
     async def encode(self, prompted: Iterable[tuple[str, str]]) -> AsyncIterator[list[int]]:
-        """The ids of each text after its prompt, without prefix or suffix. A few at a time, so a refusal comes early.
+        """Yields the ids of each prompt and text, without BOS or EOS. It works in small groups, so that errors come
+        early.
 
-        A prompt is the model's own, so its markers are tokens.
+        A prompt belongs to the model, so its special tokens are parsed.
         """
         openings: dict[str, tuple[list[int], str]] = {}
         for group in in_groups(prompted, lambda each: len(each[0]) + len(each[1]), _CHARACTERS_PER_CALL):
@@ -99,40 +106,56 @@ class Inputs:
                 yield openings[prompt][0] + ids
 
     async def _opening(self, prompt: str) -> tuple[list[int], str]:
-        """A prompt's ids up to its last marker, and the rest, which is tokenized with the text."""
-        parts = list(self.served.markers.split(prompt))
+        """Returns a prompt's ids up to its last special token, and the remaining text, which is tokenized with the
+        input.
+        """
+        parts = list(self.served.special_tokens.split(prompt))
         rest = str(parts.pop()) if parts and isinstance(parts[-1], str) else ""
         return await self.encoder.joined(parts, self._tokenize), rest
 
     async def pairs(
-        self, query: tuple[str, str], documents: Sequence[str], room: Room, added: int, per_document: int | None
+        self,
+        query: tuple[str, str],
+        documents: Sequence[str],
+        budget: TokenBudget,
+        added: int,
+        per_document: int | None,
     ) -> list[Pair]:
-        """`query` has its prompt first. `added` tokens go around each pair."""
+        """`query` is the prompt and the query's text.
+
+        `added` is the number of tokens that the layout adds to each pair.
+        """
         encoded = self.encode([query, *(("", document) for document in documents)])
         query_ids, pairs = await anext(encoded), list[Pair]()
         async for whole in encoded:
             document = whole[: per_document or None]
-            room.check(len(query_ids) + len(document) + added, added, "document", len(pairs))
-            first, second = cut_pair(len(query_ids), len(document), room.tokens - added)
-            is_cut = first + second < len(query_ids) + len(whole)
-            pairs.append(Pair(room.cut(query_ids, first), room.cut(document, second), is_cut))
+            budget.check(len(query_ids) + len(document) + added, added, "document", len(pairs))
+            first, second = truncated_pair_lengths(len(query_ids), len(document), budget.tokens - added)
+            is_truncated = first + second < len(query_ids) + len(whole)
+            pairs.append(Pair(budget.truncate(query_ids, first), budget.truncate(document, second), is_truncated))
         return pairs
 
-    async def framed(self, frame: Frame, texts: Mapping[str, str], room: Room, field: str, index: int) -> list[int]:
+    async def framed(
+        self, frame: Frame, texts: Mapping[str, str], budget: TokenBudget, field: str, index: int
+    ) -> list[int]:
         ids = await self._filled(frame, texts)
-        tail = await self._tail(frame) if len(ids) > room.tokens and frame.keeps_tail else []
-        return room.fitted(ids, (), tail, field, index)
+        tail = await self._tail(frame) if len(ids) > budget.tokens and frame.keeps_tail else []
+        return budget.fit(ids, (), tail, field, index)
 
     async def _filled(self, frame: Frame, texts: Mapping[str, str]) -> list[int]:
-        """The frame's markers are tokens, and those in `texts` stay text."""
-        guarded = {role: self.encoder.guarded(text) for role, text in texts.items()}
-        if self.tokenizer and guarded == texts:
-            # In one piece, as a tokenizer may treat the spaces beside a marker, or the very start, in its own way.
-            return (await _by_source(self.tokenizer, [frame.filled(texts)], all_markers=True))[0]
-        return await self.tokenize(frame.filled(guarded), parse_special=True)
+        """Tokenizes the filled-in chat template.
+
+        Its special tokens are parsed, and those in `texts` stay plain text.
+        """
+        escaped = {role: self.encoder.escape_untrusted(text) for role, text in texts.items()}
+        if self.tokenizer and escaped == texts:
+            # Tokenize in one call, because a tokenizer may treat the start, or spaces next to a special token,
+            # specially.
+            return (await _by_source(self.tokenizer, [frame.filled(texts)], force_parse_special=True))[0]
+        return await self.tokenize(frame.filled(escaped), parse_special=True)
 
     async def _tail(self, frame: Frame) -> list[int]:
-        """The ids that end the frame whatever it holds, found as sentence-transformers finds them."""
+        """Returns the ids that the chat template always ends with, found the same way as in sentence-transformers."""
         first, second = [await self._filled(frame, dict.fromkeys(frame.trims, text)) for text in ("0", "1 2 3 4")]
         pairs = enumerate(zip(reversed(first), reversed(second), strict=False))
         return first[len(first) - next((count for count, (a, b) in pairs if a != b), 0) :]
@@ -145,16 +168,16 @@ class Inputs:
         if not parse_special:
             return (await self.encoder.literal([text], self._tokenize))[0]
         if self.tokenizer:
-            return await self.encoder.joined(list(self.served.markers.split(text)), self._tokenize)
+            return await self.encoder.joined(list(self.served.special_tokens.split(text)), self._tokenize)
         return await self.encoder.prompt(text)
 
     def token_text(self, token: int) -> str:
-        """As the source spells it, which the converter may have changed."""
+        """Returns the token's text in the source's spelling, which the converter may have changed."""
         own = self.source.tokens.texts.get(token) if self.tokenizer and self.source else None
         return own or self.served.vocabulary.text(token)
 
     def outside(self, ids: Sequence[int]) -> int | None:
-        """An id that the vocabulary lacks."""
+        """Returns one of the ids that is outside the vocabulary, or None."""
         extremes = (max(ids), min(ids)) if ids else ()
         return next((token for token in extremes if token not in self.served.vocabulary), None)
 
@@ -164,7 +187,7 @@ class Inputs:
 
 
 def in_groups(items: Iterable[_T], size_of: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
-    """Runs of `items` whose sizes add up to `most`, or to a little more."""
+    """Groups consecutive items until their sizes add up to at least `most`."""
     group, size = [], 0
     for item in items:
         group.append(item)
@@ -177,11 +200,14 @@ def in_groups(items: Iterable[_T], size_of: Callable[[_T], int], most: int) -> I
 
 def _require_unicode(texts: Sequence[str], field: str | None = None) -> None:
     if any(not text.isascii() and _LONE_SURROGATE.search(text) for text in texts):
-        raise Refusal("the text is not valid Unicode", field)
+        raise RequestError("the text is not valid Unicode", field)
 
 
-async def _by_source(tokenizer: HfTokenizer, texts: Sequence[str], all_markers: bool = False) -> list[list[int]]:
+async def _by_source(
+    tokenizer: HfTokenizer, texts: Sequence[str], force_parse_special: bool = False
+) -> list[list[int]]:
     _require_unicode(texts)
     if sum(map(len, texts)) < _CHARACTERS_FOR_A_THREAD:
-        return tokenizer.encode(texts, all_markers)
-    return await asyncio.get_running_loop().run_in_executor(_TOKENIZING_THREAD, tokenizer.encode, texts, all_markers)
+        return tokenizer.encode(texts, force_parse_special)
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_TOKENIZING_THREAD, tokenizer.encode, texts, force_parse_special)

@@ -1,42 +1,44 @@
-"""The ways in which a query and a document become one input."""
+"""The ways in which a reranker's query and document become one input: a pair, a prompt, or a chat template."""
 
+import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 
+from endmark.backends.errors import RequestError
 from endmark.errors import SourceError
 from endmark.formats.hf.messages import Frame, MessageTemplate, Shape
-from endmark.serve.errors import Refusal
-from endmark.serve.retrieve.inputs import Inputs, Pair
-from endmark.serve.retrieve.prompts import INSTRUCTION, around_the_document
-from endmark.serve.retrieve.truncation import Room
+from endmark.models.retrievers import RERANK_INSTRUCTION
+from endmark.serve.retrieve.inputs import InputEncoder, Pair
+from endmark.serve.retrieve.truncation import TokenBudget
 
 ROLES = ("query", "document")
+PLACEHOLDER = re.compile(r"\{query\}|\{document\}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """A request's texts, none of them much longer than can matter."""
+class RerankJob:
+    """The texts of a rerank request, already clipped to about the length that can affect the result."""
 
     query: str
     documents: list[str]
     instruction: str | None
-    room: Room
+    budget: TokenBudget
     per_document: int | None
-    """The most tokens that are kept of each document."""
+    """The maximum number of tokens to keep of each document."""
 
-    async def pairs(self, inputs: Inputs, prompt: str, added: int) -> list[Pair]:
-        return await inputs.pairs((prompt, self.query), self.documents, self.room, added, self.per_document)
+    async def pairs(self, inputs: InputEncoder, prompt: str, added: int) -> list[Pair]:
+        return await inputs.pairs((prompt, self.query), self.documents, self.budget, added, self.per_document)
 
-    async def document(self, inputs: Inputs, index: int) -> str:
-        """For a layout that takes text."""
+    async def document(self, inputs: InputEncoder, index: int) -> str:
+        """Returns a document's text, truncated to `per_document` tokens."""
         text = self.documents[index]
         if self.per_document and len(ids := await inputs.tokenize(text, parse_special=False)) > self.per_document:
             return await inputs.served.engine.detokenize(ids[: self.per_document])
         return text
 
 
-def query_prompt(inputs: Inputs) -> str:
+def query_prompt(inputs: InputEncoder) -> str:
     return inputs.source.prompts.default_text if inputs.source and not inputs.served.contract.prompt else ""
 
 
@@ -46,18 +48,19 @@ class Layout(ABC):
         return False
 
     @abstractmethod
-    async def ids(self, inputs: Inputs, job: Job) -> list[list[int]]:
-        """The whole input for each document."""
+    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
+        """Returns the complete input ids for each document."""
 
 
 @dataclass(frozen=True)
-class AsPair(Layout):
-    """The contract's tokens around and between the two."""
+class PairLayout(Layout):
+    """A cross-encoder's pair, such as `[CLS] query [SEP] document [SEP]`."""
 
     second_segment: int = 0
-    """What is added to the ids after the first separator: the vocabulary's size in a doubled copy, or 0."""
+    """The offset added to ids in the second segment: the vocabulary size if segment ids are emulated, and otherwise 0.
+    """
 
-    async def ids(self, inputs: Inputs, job: Job) -> list[list[int]]:
+    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
         layout = inputs.served.contract.pair or ("A", "B")
         shifts = [self.second_segment if place >= layout.index("B") else 0 for place in range(len(layout))]
         joined = []
@@ -68,41 +71,60 @@ class AsPair(Layout):
 
 
 @dataclass(frozen=True)
-class InPrompt(Layout):
-    """The contract's question to a causal model."""
+class PromptLayout(Layout):
+    """A prompt that asks a causal model whether the document is relevant."""
 
     prompt: str
 
     @property
     def takes_instruction(self) -> bool:
-        return INSTRUCTION.search(self.prompt) is not None
+        return RERANK_INSTRUCTION.search(self.prompt) is not None
 
-    async def ids(self, inputs: Inputs, job: Job) -> list[list[int]]:
+    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
         return [await self._one(inputs, job, index) for index in range(len(job.documents))]
 
-    async def _one(self, inputs: Inputs, job: Job, index: int) -> list[int]:
-        encoder, room = inputs.encoder, job.room
-        query, document = encoder.guarded(job.query), encoder.guarded(await job.document(inputs, index))
-        instruction = job.instruction and encoder.guarded(job.instruction)
+    async def _one(self, inputs: InputEncoder, job: RerankJob, index: int) -> list[int]:
+        encoder, budget = inputs.encoder, job.budget
+        query, document = (
+            encoder.escape_untrusted(job.query),
+            encoder.escape_untrusted(await job.document(inputs, index)),
+        )
+        instruction = job.instruction and encoder.escape_untrusted(job.instruction)
         head, tail = around_the_document(self.prompt, query, document, instruction)
         ids = await encoder.prompt(head + document + tail)
-        if len(ids) <= room.tokens:
+        if len(ids) <= budget.tokens:
             return ids
         start, end = await encoder.prompt(head), await encoder.prompt(tail)
-        if not room.refuses(len(ids)) and len(start) + len(end) >= room.tokens:
-            raise Refusal(f"the query and the prompt leave no room for a document in {room.tokens} tokens", "query")
-        return room.fitted(ids, ids[: len(start)], end, "document", index)
+        if not budget.refuses(len(ids)) and len(start) + len(end) >= budget.tokens:
+            raise RequestError(
+                f"the query and the prompt use up all {budget.tokens} tokens, leaving none for a document", "query"
+            )
+        return budget.fit(ids, ids[: len(start)], end, "document", index)
+
+
+def around_the_document(prompt: str, query: str, document: str, instruction: str | None) -> tuple[str, str]:
+    """Fills in a reranker's prompt, and returns the text before and after its last `{document}`."""
+    values = {"{query}": query, "{document}": document}
+
+    def field(match: re.Match[str]) -> str:
+        value = values.get(match[0], instruction)
+        return match[0].replace("{instruction}", "") if value is None else value
+
+    # Substitute in one pass, so that a query that contains "{document}" stays as it is.
+    places = re.compile(f"{PLACEHOLDER.pattern}|{RERANK_INSTRUCTION.pattern}")
+    head, _, tail = prompt.rpartition("{document}")
+    return places.sub(field, head), places.sub(field, tail)
 
 
 @dataclass(frozen=True)
-class InTemplate(Layout):
-    """The source's chat template. An instruction takes the place of its prompt, as the system message."""
+class ChatTemplateLayout(Layout):
+    """The source's chat template. A request's instruction replaces the default prompt as the system message."""
 
     usual: Frame
     instructed: Frame | None
 
     @classmethod
-    def of(cls, template: MessageTemplate, prompt: str) -> "InTemplate":
+    def of(cls, template: MessageTemplate, prompt: str) -> "ChatTemplateLayout":
         instructed = None
         with suppress(SourceError):  # The template has no place for a system message.
             (instructed,) = template.frames([Shape(("system", *ROLES))]).values()
@@ -113,10 +135,10 @@ class InTemplate(Layout):
     def takes_instruction(self) -> bool:
         return self.instructed is not None
 
-    async def ids(self, inputs: Inputs, job: Job) -> list[list[int]]:
+    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
         frame = self.instructed if self.instructed and job.instruction else self.usual
         joined = []
         for index in range(len(job.documents)):
             texts = {"system": job.instruction or "", "query": job.query, "document": await job.document(inputs, index)}
-            joined.append(await inputs.framed(frame, texts, job.room, "document", index))
+            joined.append(await inputs.framed(frame, texts, job.budget, "document", index))
         return joined

@@ -1,6 +1,7 @@
-"""The bodies of requests for vectors, scores and tokens, in the spellings of the servers that clients were made for.
+"""The request bodies for embeddings, reranking and tokenization, with the field names that other servers use as
+aliases.
 
-Every list stops at its first wrong item, so that a long one costs little to refuse.
+Validation of a list stops at its first invalid item, so that a long one is cheap to reject.
 """
 
 from collections.abc import Mapping
@@ -10,15 +11,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import RequestError
 from endmark.serve.requests import MAX_BATCH
 from endmark.text import excerpt
 
 _MAX_FIELDS = 256
 _LIKENESS_OF_A_TYPO = 0.88
 
-Neutral = Mapping[str, tuple[object, ...]]
-# As llama-server takes 3.0 for 3.
+NeutralValues = Mapping[str, tuple[object, ...]]
+# Not strict, because llama-server accepts 3.0 for 3.
 Count = Annotated[int, Field(strict=False)]
 Parts = Annotated[list[int | str], Field(fail_fast=True)]
 """Ids and texts that make up one input."""
@@ -27,21 +28,23 @@ Side = Annotated[
 ]
 
 
-def _or_as(*names: str) -> Any:
+def _with_aliases(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
 def check_batch(count: int, field: str) -> None:
     if count > MAX_BATCH:
-        raise Refusal(f"{field} has {count} items, past the limit of {MAX_BATCH}", field, 413)
+        raise RequestError(f"{field} has {count} items, over the limit of {MAX_BATCH}", field, 413)
 
 
 class _Body(BaseModel):
-    """Gateways add fields of their own, so one that is unknown is ignored, unless it is meant to change the result."""
+    """Gateways add their own fields, so an unknown field is ignored, unless it is meant to change the result."""
 
     model_config = ConfigDict(strict=True)
-    unsupported: ClassVar[Neutral] = {}
-    """Fields with which other servers give another result, each with the values that change nothing."""
+    unsupported: ClassVar[NeutralValues] = {}
+    """Fields that change the result on other servers, each with the values that are accepted because they change
+    nothing.
+    """
 
     model: str | None = None
     user: str | None = None
@@ -52,48 +55,48 @@ class _Body(BaseModel):
         if not isinstance(body, dict):
             return body
         if len(body) > _MAX_FIELDS:
-            raise Refusal(f"the body has {len(body)} fields, past the limit of {_MAX_FIELDS}", status=413)
+            raise RequestError(f"the body has {len(body)} fields, over the limit of {_MAX_FIELDS}", status=413)
         # Clients send every field that their own service has, with null where it is unused.
         given = {name: value for name, value in body.items() if value is not None}
-        for name in given.keys() - _spellings(cls):
+        for name in given.keys() - _field_names(cls):
             cls._check_unknown(name, given[name])
-        return cls._respelled(given)
+        return cls._translate_fields(given)
 
     @classmethod
     def _check_unknown(cls, name: str, value: Any) -> None:
         if name in cls.unsupported and value not in cls.unsupported[name]:
-            raise Refusal(f"{name} would change the result, and is not supported", name)
-        effective = _spellings(cls) - _spellings(_Body)
+            raise RequestError(f"{name} would change the result, and is not supported", name)
+        effective = _field_names(cls) - _field_names(_Body)
         if meant := get_close_matches(name[:64], effective, 1, _LIKENESS_OF_A_TYPO):
-            raise Refusal(f"{excerpt(name)} is unknown; did you mean {meant[0]}?", excerpt(name))
+            raise RequestError(f"{excerpt(name)} is unknown; did you mean {meant[0]}?", excerpt(name))
 
     @classmethod
-    def _respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
+    def _translate_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
         return body
 
     def with_defaults(self, **defaults: object) -> Self:
-        """For a route whose API gives an absent field another meaning."""
+        """Fills in absent fields, for a route whose API has other defaults."""
         absent = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return self.model_copy(update=absent)
 
 
 @cache
-def _spellings(body: type[BaseModel]) -> frozenset[str]:
+def _field_names(body: type[BaseModel]) -> frozenset[str]:
     aliases = (field.validation_alias for field in body.model_fields.values())
     others = (str(name) for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
     return frozenset({*body.model_fields, *others})
 
 
-class Cutting(_Body):
+class TruncationOptions(_Body):
     """How an input that is too long is treated."""
 
-    truncate: bool | None = _or_as("truncate", "truncation")
+    truncate: bool | None = _with_aliases("truncate", "truncation")
     truncate_prompt_tokens: Annotated[Count, Field(ge=-1)] | None = None
-    truncation_side: Side | None = _or_as("truncation_side", "truncation_direction")
+    truncation_side: Side | None = _with_aliases("truncation_side", "truncation_direction")
 
     @classmethod
-    def _respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
-        """Cohere and NVIDIA name the end that is cut off."""
+    def _translate_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
+        """Cohere's and NVIDIA's APIs give the truncation side as the value of `truncate`."""
         match body.get("truncate"):
             case "NONE":
                 return body | {"truncate": False}
@@ -111,8 +114,8 @@ _Input = str | Annotated[Parts, Field(min_length=1)] | PromptString
 _Inputs = _Input | Annotated[list[_Input], Field(min_length=1, fail_fast=True)]
 
 
-class Embedding(Cutting):
-    unsupported: ClassVar[Neutral] = {
+class Embedding(TruncationOptions):
+    unsupported: ClassVar[NeutralValues] = {
         **dict.fromkeys(("instruction", "prompt", "messages", "task", "task_type", "pooling", "image_data"), ("", [])),
         **dict.fromkeys(("output_dtype", "embed_dtype", "embedding_type", "precision"), ("float", "float32")),
         "embedding_types": (["float"],),
@@ -121,11 +124,11 @@ class Embedding(Cutting):
         "add_special_tokens": (True,),
     }
 
-    input: _Inputs | None = _or_as("input", "content", "inputs")
+    input: _Inputs | None = _with_aliases("input", "content", "inputs")
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Annotated[Count, Field(ge=1)] | None = _or_as("dimensions", "output_dimension")
+    dimensions: Annotated[Count, Field(ge=1)] | None = _with_aliases("dimensions", "output_dimension")
     embd_normalize: Annotated[Count, Field(ge=-1, le=16)] | None = None
-    normalize: bool | None = _or_as("normalize", "normalized", "use_activation")
+    normalize: bool | None = _with_aliases("normalize", "normalized", "use_activation")
     prompt_name: str | None = None
     input_type: Literal["query", "document", "passage", "search_query", "search_document"] | None = None
 
@@ -151,7 +154,7 @@ class Embedding(Cutting):
     def items(self) -> list[str | list[int | str]]:
         given: Any = self.input
         if given is None:
-            raise Refusal("give input, or content or inputs", "input")
+            raise RequestError("give input, or content or inputs", "input")
         items = given if _is_a_batch(given) else [given]
         return [item.prompt_string if isinstance(item, PromptString) else item for item in items]
 
@@ -166,8 +169,8 @@ class Document(BaseModel):
     text: str
 
 
-class Rerank(Cutting):
-    unsupported: ClassVar[Neutral] = {
+class Rerank(TruncationOptions):
+    unsupported: ClassVar[NeutralValues] = {
         **dict.fromkeys(("max_chunks_per_doc", "max_tokens_per_query"), (0,)),
         "rank_fields": ([], ["text"]),
         "chat_template_kwargs": ({},),
@@ -176,7 +179,7 @@ class Rerank(Cutting):
     query: str
     documents: Annotated[list[str | Document], Field(min_length=1, fail_fast=True)] | None = None
     texts: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
-    top_n: Annotated[Count, Field(ge=0)] | None = _or_as("top_n", "top_k")
+    top_n: Annotated[Count, Field(ge=0)] | None = _with_aliases("top_n", "top_k")
     return_documents: bool | None = None
     return_text: bool | None = None
     instruction: str | None = None
@@ -191,21 +194,21 @@ class Rerank(Cutting):
         return given
 
     @classmethod
-    def _respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
+    def _translate_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
         """vLLM asks for the logit by turning the activation off."""
-        return super()._respelled({"raw_scores": True} | body if body.get("use_activation") is False else body)
+        return super()._translate_fields({"raw_scores": True} | body if body.get("use_activation") is False else body)
 
     @property
     def items(self) -> list[str]:
         if not (given := self.documents or self.texts):
-            raise Refusal("give documents or texts", "documents")
+            raise RequestError("give documents or texts", "documents")
         return [item if isinstance(item, str) else item.text for item in given]
 
 
 class Tokenize(_Body):
-    """llama-server's has `content`, and vLLM's `prompt` or `messages`."""
+    """llama-server's request has `content`, and vLLM's has `prompt` or `messages`."""
 
-    unsupported: ClassVar[Neutral] = {
+    unsupported: ClassVar[NeutralValues] = {
         "continue_final_message": (False,),
         **dict.fromkeys(("chat_template", "inputs", "input", "text"), ()),
     }
@@ -216,7 +219,7 @@ class Tokenize(_Body):
     tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    add_special: bool | None = _or_as("add_special", "add_special_tokens")
+    add_special: bool | None = _with_aliases("add_special", "add_special_tokens")
     parse_special: bool = True
     with_pieces: bool = False
     return_token_strs: bool = False

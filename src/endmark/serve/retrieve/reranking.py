@@ -1,4 +1,4 @@
-"""Scores documents against a query, in whichever way gives the model its contract."""
+"""Scores documents against a query: from token ids where possible, and otherwise with the engine's rerank route."""
 
 import asyncio
 import secrets
@@ -9,37 +9,35 @@ from typing import Any
 
 import numpy as np
 
-from endmark.backends.client import EngineError, Json
-from endmark.backends.engine import Engine
-from endmark.serve.errors import Refusal
+from endmark.backends.client import Json
+from endmark.backends.engine import Engine, RerankRoute
+from endmark.backends.errors import EngineError, RequestError
 from endmark.serve.escaping import ZERO_WIDTH_SPACE
-from endmark.serve.retrieve.inputs import Inputs
-from endmark.serve.retrieve.layouts import Job, Layout, query_prompt
-from endmark.serve.retrieve.prompts import FIELD
+from endmark.serve.retrieve.inputs import InputEncoder
+from endmark.serve.retrieve.layouts import PLACEHOLDER, Layout, RerankJob, query_prompt
 from endmark.serve.retrieve.requests import Rerank
-from endmark.serve.retrieve.truncation import Room
+from endmark.serve.retrieve.truncation import TokenBudget
 from endmark.serve.retrieve.vectors import pooled
-from endmark.serve.retrieve.weights.arrays import Array
-from endmark.serve.retrieve.weights.layers import Layer, log_odds, sigmoid
+from endmark.serve.retrieve.weights.layers import Array, Layer, log_odds, sigmoid
 
 _ANSWER_BIAS = 100
-# The query goes in once for each document, so a small body can be a huge job.
+# The query is repeated for each document, so a small body can be a huge job.
 _MAX_REPEATED_CHARACTERS = 32 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reranker(ABC):
-    inputs: Inputs
+    inputs: InputEncoder
     activation: Layer
-    """From the logit to the model's own score."""
+    """Turns the logit into the model's own score."""
 
     @property
     def engine(self) -> Engine:
         return self.inputs.served.engine
 
-    async def reply(self, request: Rerank, room: Room) -> Any:
+    async def reply(self, request: Rerank, budget: TokenBudget) -> Any:
         documents = request.items
-        scores, tokens = await self.score(request, documents, room)
+        scores, tokens = await self.score(request, documents, budget)
         order = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n or None]
         shown = request.return_documents or request.return_text
         if request.texts:
@@ -51,29 +49,29 @@ class Reranker(ABC):
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": self.inputs.served.name, "results": results, "usage": usage}
 
-    async def cohere_reply(self, request: Rerank, room: Room) -> Json:
-        reply: Json = await self.reply(request.model_copy(update={"documents": request.items, "texts": None}), room)
+    async def cohere_reply(self, request: Rerank, budget: TokenBudget) -> Json:
+        reply: Json = await self.reply(request.model_copy(update={"documents": request.items, "texts": None}), budget)
         meta = {"api_version": {"version": "2"}, "tokens": {"input_tokens": reply["usage"]["total_tokens"]}}
         return reply | {"id": secrets.token_hex(16), "meta": meta}
 
-    async def score(self, request: Rerank, documents: list[str], room: Room) -> tuple[list[float], int]:
-        """The scores, and the number of tokens that went into them."""
-        scores, tokens = await self._scores(await self._job(request, documents, room), request.raw_scores)
+    async def score(self, request: Rerank, documents: list[str], budget: TokenBudget) -> tuple[list[float], int]:
+        """Returns the scores, and the total number of input tokens."""
+        scores, tokens = await self._scores(await self._job(request, documents, budget), request.raw_scores)
         return [float(row[0]) for row in scores], tokens
 
-    async def _job(self, request: Rerank, documents: list[str], room: Room) -> Job:
+    async def _job(self, request: Rerank, documents: list[str], budget: TokenBudget) -> RerankJob:
         if request.instruction is not None and not self.takes_instruction:
-            message = "instruction needs a reranker whose prompt has one, and an engine that takes ids"
-            raise Refusal(message, "instruction")
-        clipped, most = self.inputs.clipped, request.max_tokens_per_doc
-        query = await clipped(request.query, room, "query")
-        instruction = request.instruction and await clipped(request.instruction, room, "instruction")
+            message = "instruction needs a reranker whose prompt has one, and an engine that accepts token ids"
+            raise RequestError(message, "instruction")
+        clip_text, most = self.inputs.clip_text, request.max_tokens_per_doc
+        query = await clip_text(request.query, budget, "query")
+        instruction = request.instruction and await clip_text(request.instruction, budget, "instruction")
         if (size := (len(query) + len(instruction or "")) * len(documents)) > _MAX_REPEATED_CHARACTERS:
-            limit = f"past the limit of {_MAX_REPEATED_CHARACTERS}"
-            raise Refusal(f"the query, once for each document, makes {size} characters, {limit}", "query", 413)
-        each = Room(min(most, room.tokens), refused_above=None, cuts_start=False) if most else room
-        documents = [await clipped(text, each, "document", index) for index, text in enumerate(documents)]
-        return Job(query=query, documents=documents, instruction=instruction, room=room, per_document=most)
+            limit = f"over the limit of {_MAX_REPEATED_CHARACTERS}"
+            raise RequestError(f"the query, once for each document, makes {size} characters, {limit}", "query", 413)
+        each = TokenBudget(min(most, budget.tokens), refused_above=None, truncates_left=False) if most else budget
+        documents = [await clip_text(text, each, "document", index) for index, text in enumerate(documents)]
+        return RerankJob(query=query, documents=documents, instruction=instruction, budget=budget, per_document=most)
 
     def _scaled(self, logits: Array, raw: bool | None) -> Array:
         # In float32 the sigmoid is 1 for every logit over 17, which would lose the order of the best documents.
@@ -84,22 +82,24 @@ class Reranker(ABC):
         return False
 
     @abstractmethod
-    async def _scores(self, job: Job, raw: bool | None) -> tuple[Array, int]:
-        """A column of scores, and the number of tokens. `raw` is the request's `raw_scores`."""
+    async def _scores(self, job: RerankJob, raw: bool | None) -> tuple[Array, int]:
+        """Returns a column of scores, and the number of input tokens. `raw` is the request's `raw_scores`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ByIds(Reranker):
+class TokenIdReranker(Reranker):
+    """Builds each input as token ids, according to a layout."""
+
     layout: Layout
 
     @property
     def takes_instruction(self) -> bool:
         return self.layout.takes_instruction
 
-    async def _scores(self, job: Job, raw: bool | None) -> tuple[Array, int]:
+    async def _scores(self, job: RerankJob, raw: bool | None) -> tuple[Array, int]:
         inputs = await self.layout.ids(self.inputs, job)
         if [] in inputs:
-            raise Refusal(f"the query and document {inputs.index([])} are both empty", "documents")
+            raise RequestError(f"the query and document {inputs.index([])} are both empty", "documents")
         return self._scaled(await self._logits(inputs), raw), sum(map(len, inputs))
 
     @abstractmethod
@@ -107,8 +107,8 @@ class ByIds(Reranker):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WithOwnHead(ByIds):
-    """Takes the pooled vector, and applies the head here."""
+class LocalHeadReranker(TokenIdReranker):
+    """Gets the pooled vector from the engine, and applies the classification head with numpy."""
 
     pooling: str
     head: Sequence[Layer]
@@ -121,21 +121,21 @@ class WithOwnHead(ByIds):
 
 
 @dataclass(frozen=True, kw_only=True)
-class YesNo(ByIds):
-    """Lets a causal model answer with one of two tokens, and takes the odds of the first."""
+class YesNoReranker(TokenIdReranker):
+    """Lets a causal model choose between two tokens, yes and no. The logit is the log odds of yes."""
 
     answers: Sequence[int]
 
     async def _logits(self, inputs: list[list[int]]) -> Array:
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._chances(ids)) for ids in inputs]
+                tasks = [group.create_task(self._probabilities(ids)) for ids in inputs]
         except* EngineError as failures:
             raise failures.exceptions[0] from None
-        chances = np.array([task.result() for task in tasks])
-        return log_odds(chances[:, :1], chances[:, 1:])
+        probabilities = np.array([task.result() for task in tasks])
+        return log_odds(probabilities[:, :1], probabilities[:, 1:])
 
-    async def _chances(self, ids: list[int]) -> list[float]:
+    async def _probabilities(self, ids: list[int]) -> list[float]:
         body = {
             "prompt": ids,
             "n_predict": 1,
@@ -147,20 +147,19 @@ class YesNo(ByIds):
         }
         async with self.engine.slot:
             reply = await self.engine.client.call("/completion", body)
-        chances = {entry["id"]: entry["prob"] for entry in reply["completion_probabilities"][0]["top_probs"]}
-        return [chances.get(token, 0.0) for token in self.answers]
+        probabilities = {entry["id"]: entry["prob"] for entry in reply["completion_probabilities"][0]["top_probs"]}
+        return [probabilities.get(token, 0.0) for token in self.answers]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ByEngine(Reranker):
-    """The engine's own route, which takes only text, where it builds the contract's input by itself."""
+class EngineRouteReranker(Reranker):
+    """Uses the engine's own rerank route, which accepts only text and builds the model's input itself."""
 
-    gives_chances: bool = False
-    """Whether the engine's head ends in a softmax over yes and no."""
+    route: RerankRoute
 
-    async def _scores(self, job: Job, raw: bool | None) -> tuple[Array, int]:
+    async def _scores(self, job: RerankJob, raw: bool | None) -> tuple[Array, int]:
         engine = self.engine
-        fields = {"model": engine.survey.model} | ({} if raw is None else engine.raw_score_fields)
+        fields = {"model": engine.info.model} | ({} if raw is None else engine.raw_score_fields)
         scores, tokens = np.zeros((len(job.documents), 1), dtype=np.float32), 0
         for query, group in (await self._by_query(job)).items():
             body = {"query": query, "documents": list(group.values()), "top_n": len(group)}
@@ -170,23 +169,24 @@ class ByEngine(Reranker):
             for result in reply["results"]:
                 scores[indexes[result["index"]]] = result["relevance_score"]
             tokens += reply["usage"]["total_tokens"]
-        return self._scaled(log_odds(scores, 1 - scores) if self.gives_chances else scores, raw), tokens
+        logits = log_odds(scores, 1 - scores) if self.route.output == "probability" else scores
+        return self._scaled(logits, raw), tokens
 
-    async def _by_query(self, job: Job) -> dict[str, dict[int, str]]:
-        """The documents by their index, under the query as it was cut for them."""
+    async def _by_query(self, job: RerankJob) -> dict[str, dict[int, str]]:
+        """Groups the documents by query text, because truncating a pair can shorten the query differently for each."""
         served, own_prompt = self.inputs.served, query_prompt(self.inputs)
         if prompt := served.contract.prompt:
-            added = len(await self.inputs.encoder.prompt(FIELD.sub(" ", prompt)))
+            added = len(await self.inputs.encoder.prompt(PLACEHOLDER.sub(" ", prompt)))
         else:
             added = len(served.contract.pair or "AB") - 2
         groups: dict[str, dict[int, str]] = {}
-        for index, (query, document, is_cut) in enumerate(await job.pairs(self.inputs, own_prompt, added)):
+        for index, (query, document, is_truncated) in enumerate(await job.pairs(self.inputs, own_prompt, added)):
             texts = (
                 [await self.engine.detokenize(ids) for ids in (query, document)]
-                if is_cut
+                if is_truncated
                 else [own_prompt + job.query, job.documents[index]]
             )
-            if (prompt or self.engine.reads_source) and not served.policy.parse_special:
-                texts = [served.markers.broken_up(text, ZERO_WIDTH_SPACE) for text in texts]
+            if self.route.parses_special_tokens and not served.policy.parse_special:
+                texts = [served.special_tokens.escape_text(text, ZERO_WIDTH_SPACE) for text in texts]
             groups.setdefault(texts[0], {})[index] = texts[1]
         return groups

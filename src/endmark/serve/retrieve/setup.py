@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePath
 
-from endmark.backends.engine import Engine
-from endmark.checks.diagnose import diagnose
+from endmark.advice import Advice, Command
+from endmark.backends.engine import Engine, RerankRoute
 from endmark.checks.model import ResolvedModel
-from endmark.checks.rerank import SPOILING, has_sound_pooler_head, needs_segments
+from endmark.checks.rerank import has_sound_pooler_head, needs_segments
 from endmark.contract.compare import Differences
-from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.engines.registry import DEFAULT
 from endmark.errors import SourceError, UsageError, WrongResults
 from endmark.formats.gguf import keys
@@ -22,9 +21,9 @@ from endmark.formats.hf.settings import Settings, read_settings
 from endmark.locate.loader import LocatedModel
 from endmark.models.retrievers import ASSUMED_SETTINGS, find_task_prompts
 from endmark.serve.retrieve.embedding import Embedder
-from endmark.serve.retrieve.inputs import Inputs
-from endmark.serve.retrieve.layouts import ROLES, AsPair, InPrompt, InTemplate, Layout
-from endmark.serve.retrieve.reranking import ByEngine, Reranker, WithOwnHead, YesNo
+from endmark.serve.retrieve.inputs import InputEncoder
+from endmark.serve.retrieve.layouts import ROLES, ChatTemplateLayout, Layout, PairLayout, PromptLayout
+from endmark.serve.retrieve.reranking import EngineRouteReranker, LocalHeadReranker, Reranker, YesNoReranker
 from endmark.serve.retrieve.weights import heads, layers
 from endmark.serve.retrieve.weights.layers import Layer
 from endmark.serve.retrieve.weights.segments import segmented_copy
@@ -34,25 +33,29 @@ _log = logging.getLogger("endmark")
 
 
 @dataclass(frozen=True)
-class Setup:
+class RetrieverSetup:
     pooling: str | None
-    """What the engine must be started with; None to generate."""
-    build: Callable[[Inputs], Embedder | Reranker]
+    """The pooling to start the engine with, or None to start it for generation."""
+    build: Callable[[InputEncoder], Embedder | Reranker]
     copy: Path | None = None
-    """A file to run in place of the model's."""
+    """A modified copy to load instead of the model's file."""
 
 
-def retriever_setup(model: LocatedModel, resolved: ResolvedModel, is_upstream: bool) -> Setup:
+def retriever_setup(model: LocatedModel, resolved: ResolvedModel, is_upstream: bool) -> RetrieverSetup:
     settings = _honoured_settings(resolved)
     if resolved.kind == "embedding":
         setup = _embedder_setup(model, resolved, settings)
     else:
         setup = _RerankerChoice(model, resolved, settings, is_upstream).setup()
 
-    def build(inputs: Inputs) -> Embedder | Reranker:
+    def build(inputs: InputEncoder) -> Embedder | Reranker:
         for found in inputs.served.differences.of("pooling.attention"):
-            cause = f"{found.because}, but the engine lets a token look back only; `endmark fix --source` repairs that"
-            raise WrongResults("vectors" if resolved.kind == "embedding" else "scores", cause)
+            cause = Advice(
+                f"{found.because}, but the engine uses causal instead of bidirectional attention; ",
+                Command("fix", "--source"),
+                " repairs that",
+            )
+            raise WrongResults("vectors" if resolved.kind == "embedding" else "scores", cause)  # type: ignore[arg-type]
         return setup.build(inputs)
 
     return replace(setup, build=build)
@@ -75,18 +78,17 @@ def _pools_wrongly(differences: Differences) -> bool:
     return bool(differences.of("pooling") or differences.of("pooling.prompt"))
 
 
-def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Settings | None) -> Setup:
+def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Settings | None) -> RetrieverSetup:
     wanted = resolved.needed.pooling
     if wanted is None:
-        raise UsageError("nothing says how this embedder pools; pass --source, or --set pooling=mean, cls or last")
-    # What is left once the engine has been told the pooling is ours to do.
+        raise UsageError("this embedder's pooling is unknown; pass --source, or --set pooling=mean, cls or last")
+    # Whatever still differs once the engine is given the right pooling must be done by the server.
     told = [set_pooling(resolved.metadata, wanted)] if wanted in keys.POOLING_NAMES else []
     left = resolved.differences(DEFAULT, told)
     lacking = next(iter(left.of("pooling.dense")), None)
     if lacking and lacking.applied:
-        raise WrongResults(
-            "vectors", "this file has only some of the dense layers; `endmark fix --source` adds the rest"
-        )
+        cause = Advice("this file has only some of the dense layers; ", Command("fix", "--source"), " adds the rest")
+        raise WrongResults("vectors", cause)  # type: ignore[arg-type]
     if resolved.source and resolved.source.modules:
         after, normalizes = layers.after_pooling(resolved.source, skip_dense=not lacking)
     elif lacking:
@@ -94,78 +96,88 @@ def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Sett
     else:
         after, normalizes = [], True
     template, names = _template(settings), [*(resolved.source.model_names[:1] if resolved.source else ()), model.name]
-    # A template says itself what a text is for.
+    # A chat template has its own way of marking queries and documents, so no task prompt is added.
     family = None if template else find_task_prompts(resolved.metadata.names, (PurePath(name).name for name in names))
 
-    def build(inputs: Inputs) -> Embedder:
+    def build(inputs: InputEncoder) -> Embedder:
         engine = inputs.served.engine
-        if engine.survey.pools and not engine.launch:
-            # It does not say how it pools. Without a key in the file, its operator has chosen with --pooling.
-            is_stated = engine.reads_source or engine.survey.applied.pooling
-            if _pools_wrongly(inputs.served.differences if is_stated else left):
-                raise UsageError(f"--upstream may not pool by {wanted}; start it with --pooling none")
-            _log.warning("--upstream does not say how it pools; it must be by %s, or with --pooling none", wanted)
-        if not engine.survey.keeps_lengths and (after or not normalizes):
+        if engine.info.pools and not engine.launch:
+            # An upstream does not report its pooling. If the GGUF should give it and has no key for it, then the
+            # operator
+            # has chosen it with --pooling, and we assume that the choice is right.
+            applied = engine.info.applied
+            chosen_by_operator = applied.pooling is None and "pooling" not in applied.unknown
+            if _pools_wrongly(left if chosen_by_operator else inputs.served.differences):
+                raise UsageError(f"--upstream may not be using {wanted} pooling; start it with --pooling none")
+            _log.warning("--upstream does not report its pooling; it must use %s pooling, or --pooling none", wanted)
+        if not engine.info.can_skip_normalization and (after or not normalizes):
             raise WrongResults(
-                "vectors", "--upstream normalizes them where the source does not; give it --pooling none"
+                "vectors", "--upstream normalizes them, but the source does not; start it with --pooling none"
             )
-        own = [] if engine.reads_source else after
+        own = engine.layers_left_to_apply(after)
         embedder = Embedder(inputs=inputs, layers=own, normalizes=normalizes, family=family, template=template)
-        _ = embedder.frames  # A template that cannot be followed is refused now.
+        _ = embedder.frames  # Reject an unsupported chat template now, at startup.
         return embedder
 
-    return Setup("none" if _pools_wrongly(left) else wanted, build)
+    return RetrieverSetup("none" if _pools_wrongly(left) else wanted, build)
 
 
 class _RerankerChoice:
-    """By ids with the head applied here wherever that can be done, and otherwise by the engine's own route."""
+    """Prefers token ids with the head applied by the server, and falls back on the engine's own rerank route."""
 
     def __init__(
         self, model: LocatedModel, resolved: ResolvedModel, settings: Settings | None, is_upstream: bool
     ) -> None:
-        self._model, self._case, self._settings, self._is_upstream = model, resolved, settings, is_upstream
+        self._model, self._resolved, self._settings, self._is_upstream = model, resolved, settings, is_upstream
         self._scored = settings.scored_tokens if settings else ()
-        self._form = heads.normed_form(resolved, settings)
+        self._head_settings = heads.normed_head_settings(resolved, settings)
         if outside := [token for token in self._scored if token not in resolved.vocabulary]:
             raise SourceError(f"the source's LogitScore module names the id {outside[0]}, which the model lacks")
 
-    def setup(self) -> Setup:
-        resolved, tensors = self._case, self._case.metadata.tensors
+    def setup(self) -> RetrieverSetup:
+        resolved, tensors = self._resolved, self._resolved.metadata.tensors
         if not (resolved.needed.prompt or self._scored) and (labels := _label_count(resolved)) > 1:
-            raise UsageError(f"this model's head gives {labels} labels, and nothing says which one means relevant")
+            raise UsageError(f"this model's head has {labels} labels, and it is unknown which one means relevant")
         layout, answers, activation = self._layout(), self._scored or resolved.needed.answers or (), self._activation()
 
-        def by_answers(inputs: Inputs) -> Reranker:
-            if not inputs.served.engine.has_native_routes:
+        def by_answers(inputs: InputEncoder) -> Reranker:
+            if inputs.served.engine.why_unsupported("/completion"):
                 return self._by_engine(layout, inputs)
-            return YesNo(inputs=inputs, activation=activation, layout=layout, answers=answers)
+            return YesNoReranker(inputs=inputs, activation=activation, layout=layout, answers=answers)
 
         can_generate = "cls.output.weight" not in tensors or "output.weight" in tensors
         if len(answers) == 2 and can_generate and (self._is_upstream or not self._scored):
-            return Setup(None, by_answers)
+            return RetrieverSetup(None, by_answers)
         head = None if self._is_upstream else self._head()
         if head is None:
-            return Setup("rank", partial(self._by_engine, layout))
+            return RetrieverSetup("rank", partial(self._by_engine, layout))
         copy = None
-        if isinstance(layout, AsPair) and self._settings and self._settings.sends_segments and needs_segments(resolved):
-            layout, copy = AsPair(second_segment=len(resolved.vocabulary)), segmented_copy(self._model)
-        reranker = partial(WithOwnHead, activation=activation, layout=layout, pooling=head.pooling, head=head.layers)
+        if (
+            isinstance(layout, PairLayout)
+            and self._settings
+            and self._settings.sends_segments
+            and needs_segments(resolved)
+        ):
+            layout, copy = PairLayout(second_segment=len(resolved.vocabulary)), segmented_copy(self._model)
+        reranker = partial(
+            LocalHeadReranker, activation=activation, layout=layout, pooling=head.pooling, head=head.layers
+        )
         pooling = head.pooling if head.pooling in keys.POOLING_NAMES else "none"
-        return Setup(pooling, lambda inputs: reranker(inputs=inputs), copy)
+        return RetrieverSetup(pooling, lambda inputs: reranker(inputs=inputs), copy)
 
     def _layout(self) -> Layout:
         if self._settings and (template := _template(self._settings)):
-            return InTemplate.of(template, self._settings.source.prompts.default_text)
-        return InPrompt(prompt) if (prompt := self._case.needed.prompt) else AsPair()
+            return ChatTemplateLayout.of(template, self._settings.source.prompts.default_text)
+        return PromptLayout(prompt) if (prompt := self._resolved.needed.prompt) else PairLayout()
 
     def _activation(self) -> Layer:
-        source, needed = self._case.source, self._case.needed
+        source, needed = self._resolved.source, self._resolved.needed
         if source and (self._scored or not needed.prompt):
             return layers.score_activation(source)
         return layers.sigmoid if needed.answers else layers.identity
 
-    def _head(self) -> heads.Head | None:
-        model, resolved, settings = self._model, self._case, self._settings
+    def _head(self) -> heads.RerankHead | None:
+        model, resolved, settings = self._model, self._resolved, self._settings
         if settings and self._scored:
             return heads.logit_head(model, resolved, settings, self._scored)
         if resolved.needed.prompt:
@@ -174,29 +186,34 @@ class _RerankerChoice:
             return None
         if settings and (head := heads.source_head(settings)):
             return head
-        return heads.file_head(model, resolved, self._form) if self._form or has_sound_pooler_head(resolved) else None
+        return (
+            heads.file_head(model, resolved, self._head_settings)
+            if self._head_settings or has_sound_pooler_head(resolved)
+            else None
+        )
 
-    def _by_engine(self, layout: Layout, inputs: Inputs) -> Reranker:
-        resolved, engine = self._case, inputs.served.engine
-        if unmet := self._beyond_the_engine(layout, engine):
-            cure = "--source needs the model's safetensors" if engine.launch else "leave out --upstream"
-            raise WrongResults("scores", f"the engine's own route may not {unmet}; {cure}")
-        if engine.reads_source:
-            return ByEngine(inputs=inputs, activation=layers.identity)
-        _refuse_wrong_scores(resolved, engine)
-        gives_chances = resolved.metadata.architecture in NEWEST.yes_no_heads and bool(resolved.needed.answers)
-        activation = self._activation() if gives_chances or not resolved.needed.prompt else layers.identity
-        return ByEngine(inputs=inputs, activation=activation, gives_chances=gives_chances)
+    def _by_engine(self, layout: Layout, inputs: InputEncoder) -> Reranker:
+        resolved, engine = self._resolved, inputs.served.engine
+        route = engine.rerank_route(resolved)
+        if unmet := self._unmet_requirement(layout, route):
+            advice = "--source needs the model's safetensors" if engine.launch else "leave out --upstream"
+            raise WrongResults("scores", f"the engine's own rerank route may not {unmet}; {advice}")
+        _refuse_wrong_scores(route, engine)
+        activation = layers.identity if route.output == "final score" else self._activation()
+        return EngineRouteReranker(inputs=inputs, activation=activation, route=route)
 
-    def _beyond_the_engine(self, layout: Layout, engine: Engine) -> str | None:
-        """What the source asks for and the contract has no field for."""
-        needed = self._case.needed
+    def _unmet_requirement(self, layout: Layout, route: RerankRoute) -> str | None:
+        """Names a requirement of the source that the engine's route may not meet, and that no rule checks."""
+        needed = self._resolved.needed
         if self._scored and self._scored != needed.answers:
-            return f"score by the logit of {self._case.vocabulary.describe_all(self._scored)}"
-        if isinstance(layout, InTemplate) and layout.usual.filled({r: f"{{{r}}}" for r in ROLES}) != needed.prompt:
+            return f"score by the logit of {self._resolved.vocabulary.describe_all(self._scored)}"
+        if (
+            isinstance(layout, ChatTemplateLayout)
+            and layout.usual.filled({r: f"{{{r}}}" for r in ROLES}) != needed.prompt
+        ):
             return "wrap a pair in the source's chat template"
-        if self._form and self._form != heads.Form() and not engine.reads_source:
-            return f"pool by {self._form.pooling} and apply {excerpt(self._form.activation)} in the head"
+        if (head := self._head_settings) and route.fixed_head and head != route.fixed_head:
+            return f"use {head.pooling} pooling and apply {excerpt(head.activation)} in the head"
         return None
 
 
@@ -207,15 +224,16 @@ def _label_count(resolved: ResolvedModel) -> int:
     return dense[-1].outputs if dense else 1
 
 
-def _refuse_wrong_scores(resolved: ResolvedModel, engine: Engine) -> None:
-    errors = diagnose(resolved.edited(engine.launch.overrides if engine.launch else ()), [engine.survey.profile]).errors
-    faults = [error for error in errors if any(error.rule == rule.id for rule in SPOILING)]
-    if not faults:
+def _refuse_wrong_scores(route: RerankRoute, engine: Engine) -> None:
+    if not route.errors:
         return
-    if all(fault.fixable for fault in faults):
-        cure = "`endmark fix` repairs the file"
+    if all(error.fixable for error in route.errors):
+        advice = Advice(Command("fix"), " repairs the file")
     elif not engine.launch:
-        cure = "the cure needs --source and a copy of the model, which an upstream cannot load, so leave out --upstream"
+        advice = Advice(
+            "the fix needs --source and a copy of the model, which an upstream cannot load, so leave out --upstream"
+        )
     else:
-        cure = "--source with the original model, safetensors included, supplies what is missing"
-    raise WrongResults("scores", f"{'; '.join(fault.evidence for fault in faults)}; {cure}")
+        advice = Advice("--source with the original model, safetensors included, supplies what is missing")
+    cause = Advice(*(f"{error.evidence}; " for error in route.errors), advice)
+    raise WrongResults("scores", cause)  # type: ignore[arg-type]

@@ -1,12 +1,12 @@
-"""Chooses what goes before an embedder's text: the operator's prompt, or the source's, or the family's. No I/O."""
+"""Chooses an embedder's task prompt: the operator's, or else the source's, or else the model family's. No I/O."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from endmark.backends.errors import RequestError
 from endmark.formats.hf.modules import Prompts
 from endmark.models.retrievers import TaskPrompts
-from endmark.serve.errors import Refusal
 from endmark.serve.retrieve.requests import Embedding
 from endmark.serve.served_model import Policy
 from endmark.text import excerpt, listed
@@ -16,15 +16,15 @@ _NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prompting:
+class PromptSelector:
     by_task: Mapping[str, str]
     named: Mapping[str, str]
     default: str
-    """For a request that asks for none. Only a source has one."""
+    """The prompt for a request that selects none. Only a source can define one."""
     variants: str | None
 
     @classmethod
-    def of(cls, policy: Policy, own: Prompts | None, family: TaskPrompts | None) -> "Prompting":
+    def of(cls, policy: Policy, own: Prompts | None, family: TaskPrompts | None) -> "PromptSelector":
         own = own or Prompts({}, None)
         by_task = {task: next(filter(None, map(own.named.get, names)), "") for task, names in _NAMES.items()}
         # A source that was saved without prompts has empty ones.
@@ -49,11 +49,11 @@ class Prompting:
         if request.prompt_name not in self.named:
             known = listed(map(excerpt, self.named)) or "none; they come from --source or --query-prompt"
             message = f"prompt_name {excerpt(request.prompt_name)} is unknown; the model has {known}"
-            raise Refusal(message, "prompt_name")
+            raise RequestError(message, "prompt_name")
         return self.named[request.prompt_name]
 
     def once(self, prompt: str, text: str) -> tuple[str, str]:
-        """The prompt and the text, where the client may have written the prompt already."""
+        """Returns the prompt and the text, without repeating a prompt that the client has already written."""
         if text.startswith(prompt):
             return prompt, text.removeprefix(prompt)
         without_its_space = prompt.rstrip().endswith(":") and text.startswith(prompt.rstrip())

@@ -1,51 +1,58 @@
-"""What becomes of an input that is too long. No I/O."""
+"""The token budget of an input, and how a longer input is truncated or refused. No I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import RequestError
 
 
 @dataclass(frozen=True)
-class Room:
+class TokenBudget:
     tokens: int
-    """The most that the model gets of an input. A longer one is truncated, unless it is refused."""
+    """The maximum length of an input. A longer one is truncated, unless it exceeds `refused_above`."""
     refused_above: int | None
-    cuts_start: bool
+    truncates_left: bool
     truncated: set[int] = field(default_factory=set)
     """The indexes of the request's inputs that have been truncated."""
 
     def refuses(self, length: int) -> bool:
         return self.refused_above is not None and length > self.refused_above
 
-    def cut(self, ids: list[int], length: int) -> list[int]:
-        return ids[max(0, len(ids) - length) :] if self.cuts_start else ids[:length]
+    def truncate(self, ids: list[int], length: int) -> list[int]:
+        return ids[max(0, len(ids) - length) :] if self.truncates_left else ids[:length]
 
     def check(self, length: int, fixed: int, field: str, index: int) -> None:
-        """Notes an input that must be truncated, or refuses it. `fixed` of its tokens cannot be left out."""
+        """Records an input that must be truncated, or refuses it.
+
+        `fixed` is the number of its tokens that must be kept.
+        """
         if self.refuses(length):
             raise self.too_long(f"{field} {index} has {length} tokens", field)
         if length <= self.tokens:
             return
         if fixed > self.tokens:
-            raise Refusal(f"{field} {index} cannot be cut to {self.tokens} tokens, as {fixed} go around it", field)
+            raise RequestError(
+                f"{field} {index} cannot be truncated to {self.tokens} tokens, "
+                f"because {fixed} special or template tokens must be kept",
+                field,
+            )
         self.truncated.add(index)
 
-    def too_long(self, what: str, field: str) -> Refusal:
-        return Refusal(f'{what}, past the limit of {self.refused_above}; "truncate": true truncates it', field)
+    def too_long(self, what: str, field: str) -> RequestError:
+        return RequestError(f'{what}, over the limit of {self.refused_above}; "truncate": true truncates it', field)
 
-    def fitted(self, ids: list[int], start: Sequence[int], end: Sequence[int], field: str, index: int) -> list[int]:
-        """`ids`, cut between `start` and `end` if they are too many."""
+    def fit(self, ids: list[int], start: Sequence[int], end: Sequence[int], field: str, index: int) -> list[int]:
+        """Truncates `ids` to the budget, keeping the tokens of `start` and `end`, such as BOS and EOS."""
         self.check(len(ids), len(start) + len(end), field, index)
         if len(ids) <= self.tokens:
             return ids
         middle = ids[len(start) : len(ids) - len(end)]
-        return [*start, *self.cut(middle, self.tokens - len(start) - len(end)), *end]
+        return [*start, *self.truncate(middle, self.tokens - len(start) - len(end)), *end]
 
 
-def cut_pair(first: int, second: int, room: int) -> tuple[int, int]:
-    """The lengths that `tokenizers` leaves a pair with: the longer gives way first."""
-    if first + second <= room:
+def truncated_pair_lengths(first: int, second: int, budget: int) -> tuple[int, int]:
+    """Returns the lengths of a pair after the `longest_first` truncation of `tokenizers`."""
+    if first + second <= budget:
         return first, second
-    shorter = min(first, second, room // 2)
-    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+    shorter = min(first, second, budget // 2)
+    return (shorter, budget - shorter) if first <= second else (budget - shorter, shorter)

@@ -1,4 +1,4 @@
-"""Vectors for lists of ids, from the engine, pooled by it or by us."""
+"""Gets vectors for token ids from the engine, and pools them if the engine does not."""
 
 import base64
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from endmark.backends.client import EngineError, Json
+from endmark.backends.client import Json
 from endmark.backends.engine import Engine
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import EngineError, RequestError
 from endmark.serve.retrieve.inputs import in_groups
-from endmark.serve.retrieve.weights.arrays import Array
+from endmark.serve.retrieve.weights.layers import Array
 
 # Other clients get their turn between calls.
 _TOKENS_PER_CALL = 32768
@@ -19,7 +19,7 @@ _VECTORS_PER_CALL = 8192
 
 
 async def pooled_by_engine(engine: Engine, inputs: Sequence[Sequence[int] | str]) -> Array:
-    body = {"input": inputs, "encoding_format": "base64", "model": engine.survey.model}
+    body = {"input": inputs, "encoding_format": "base64", "model": engine.info.model}
     reply = await _call(engine, "/v1/embeddings", body | engine.raw_vector_fields)
     entries = sorted(reply["data"], key=lambda entry: entry["index"])
     return _finite(np.stack([np.frombuffer(base64.b64decode(entry["embedding"]), "<f4") for entry in entries]))
@@ -32,8 +32,11 @@ async def _token_vectors(engine: Engine, inputs: Sequence[Sequence[int]]) -> lis
 
 
 async def pooled(engine: Engine, inputs: Sequence[Sequence[int]], pooling: str, skipped: Sequence[int] = ()) -> Array:
-    """By the engine if it pools, and otherwise here. `skipped` counts each input's first tokens that take no part."""
-    if engine.survey.pools:
+    """Returns one vector per input.
+
+    `skipped` gives the number of each input's leading tokens to exclude from pooling.
+    """
+    if engine.info.pools:
         groups = in_groups(inputs, len, _TOKENS_PER_CALL)
         return np.concatenate([await pooled_by_engine(engine, group) for group in groups])
     skips, modes = iter(skipped), pooling.split("+")
@@ -71,5 +74,5 @@ async def _call(engine: Engine, path: str, body: Json) -> Any:
             return await engine.client.call(path, body)
     except EngineError as error:
         if "batch size" in str(error):
-            raise Refusal(f"{error}; start the upstream with -b and -ub as large as its context") from error
+            raise RequestError(f"{error}; start the upstream with -b and -ub as large as its context") from error
         raise

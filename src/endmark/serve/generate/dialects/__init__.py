@@ -1,1 +1,1 @@
-"""Other APIs for chat. Each reads its request into a `Chat`, and rewords the chunks of the reply."""
+"""Other chat APIs. Each converts its request to a `Chat`, and converts the chunks of the reply to its own events."""

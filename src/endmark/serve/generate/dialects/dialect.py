@@ -1,4 +1,4 @@
-"""A chat reply as a row of blocks, which is how the other dialects see it."""
+"""The base for other chat APIs, which represent a reply as a sequence of reasoning, text and tool call blocks."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -9,12 +9,12 @@ from typing import ClassVar, Literal
 
 from endmark.backends.client import Json
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Block:
-    kind: Kind
+    kind: BlockKind
     index: int
     text: str = ""
     """For a call, its arguments."""
@@ -37,17 +37,17 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
 
 
 class Dialect(ABC):
-    """Writes one reply. A subclass gives the words for each moment of it."""
+    """Converts one reply from chat completion chunks. A subclass supplies its API's events."""
 
     names_stop_string: ClassVar[bool] = False
     needs_early_usage: ClassVar[bool] = False
-    """Whether its first event tells the prompt's length."""
+    """Whether its first event reports the prompt's token count."""
 
     def __init__(self, model: str) -> None:
         self.model, self.serial = model, secrets.token_hex(12)
         self.blocks: list[Block] = []
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
-        self.is_cut_short = False
+        self.hit_token_limit = False
         self.stop_string: str | None = None
         self.timings: Json | None = None
         self._calls: dict[int, Block] = {}
@@ -70,7 +70,7 @@ class Dialect(ABC):
     @abstractmethod
     def closing(self) -> Iterator[Json]: ...
 
-    async def whole(self, chunks: AsyncGenerator[Json, None]) -> Json:
+    async def complete_reply(self, chunks: AsyncGenerator[Json, None]) -> Json:
         async with aclosing(self.stream(chunks)) as events:
             async for _ in events:
                 pass
@@ -83,7 +83,7 @@ class Dialect(ABC):
                 for choice in chunk.get("choices") or ():
                     for event in self._events_for(choice):
                         yield event
-        for event in (*self._make_way(), *self.closing()):
+        for event in (*self._before_next_block(), *self.closing()):
             yield event
 
     def _note_usage(self, chunk: Json) -> None:
@@ -110,20 +110,20 @@ class Dialect(ABC):
             if function.get("arguments"):
                 yield self._extend(self._calls[call["index"]], function["arguments"])
         if choice.get("finish_reason"):
-            self.is_cut_short = choice["finish_reason"] == "length"
+            self.hit_token_limit = choice["finish_reason"] == "length"
             self.stop_string = reason if isinstance(reason := choice.get("stop_reason"), str) else None
 
-    def _add_text(self, kind: Kind, text: str) -> Iterator[Json]:
+    def _add_text(self, kind: BlockKind, text: str) -> Iterator[Json]:
         if not self.blocks or self.blocks[-1].kind != kind:
             yield from self._open(Block(kind, len(self.blocks)))
         yield self._extend(self.blocks[-1], text)
 
-    def _make_way(self) -> Iterator[Json]:
-        """What goes before a new block, or before the end."""
+    def _before_next_block(self) -> Iterator[Json]:
+        """Yields the previous block's closing events, or the reply's opening events if there is no block yet."""
         return self.block_closing(self.blocks[-1]) if self.blocks else self.opening()
 
     def _open(self, block: Block) -> Iterator[Json]:
-        yield from self._make_way()
+        yield from self._before_next_block()
         self.blocks.append(block)
         yield from self.block_opening(block)
 

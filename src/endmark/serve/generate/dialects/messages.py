@@ -10,10 +10,10 @@ from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
 from endmark.serve.generate.dialects.dialect import Block, Dialect, named_tool, tool_call, tool_fields
-from endmark.serve.requests import Chat, History, Items, Open
+from endmark.serve.requests import Chat, ExtensibleBody, History, Items
 
-# Claude Code stamps each request at the very start of its prompt, so that no two would share a cache.
-_STAMP = re.compile(r"\A(x-anthropic-billing-header:.{0,200}?cch=)\w{5};")
+# Claude Code starts each prompt with a hash that changes with every request, which would defeat the prompt cache.
+_REQUEST_HASH = re.compile(r"\A(x-anthropic-billing-header:.{0,200}?cch=)\w{5};")
 _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -22,26 +22,26 @@ _DELTAS = {
 }
 
 
-class Source(TypedDict, total=False):
+class MediaSource(TypedDict, total=False):
     type: str
     media_type: str
     data: str
     url: str
 
 
-class Part(TypedDict, total=False):
+class MessagesPart(TypedDict, total=False):
     type: Required[str]
     text: str
-    source: Source | str
+    source: MediaSource | str
 
 
-class Content(Part, total=False):
+class Content(MessagesPart, total=False):
     thinking: str
     id: str
     name: str
     input: Any
     tool_use_id: str
-    content: str | Items[Part] | Part | None
+    content: str | Items[MessagesPart] | MessagesPart | None
 
 
 class Message(TypedDict):
@@ -49,7 +49,7 @@ class Message(TypedDict):
     content: str | Items[Content]
 
 
-class Tool(TypedDict, total=False):
+class MessagesTool(TypedDict, total=False):
     name: Required[str]
     description: str | None
     input_schema: Json
@@ -65,10 +65,10 @@ class OutputConfig(TypedDict, total=False):
     format: Json | None
 
 
-class Messages(Open):
+class Messages(ExtensibleBody):
     messages: History[Message]
-    system: str | Items[Part] | None = None
-    tools: Items[Tool] | None = None
+    system: str | Items[MessagesPart] | None = None
+    tools: Items[MessagesTool] | None = None
     tool_choice: ToolChoice | None = None
     stop_sequences: Items[str] | None = None
     thinking: Json | None = None
@@ -79,7 +79,7 @@ class Messages(Open):
     def as_chat(self) -> Chat:
         messages = [] if self.system is None else [{"role": "system", "content": _system_text(self.system)}]
         messages += [entry for message in self.messages for entry in _chat_messages(message)]
-        fields = self.further | self._tool_fields() | {"messages": messages, "n": None, "n_cmpl": None}
+        fields = self.extra_fields | self._tool_fields() | {"messages": messages, "n": None, "n_cmpl": None}
         if self.stop_sequences:
             fields["stop"] = self.stop_sequences
         if output := (self.output_config or {}).get("format") or self.output_format:
@@ -106,13 +106,13 @@ class Messages(Open):
         return fields | ({"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {})
 
 
-def _system_text(system: str | list[Part]) -> str:
+def _system_text(system: str | list[MessagesPart]) -> str:
     text = system if isinstance(system, str) else "".join(part.get("text", "") for part in system)
-    return _STAMP.sub(r"\1fffff;", text)
+    return _REQUEST_HASH.sub(r"\1fffff;", text)
 
 
 def _chat_messages(message: Message) -> Iterator[Json]:
-    """Tools' results are messages of their own, which must follow the calls directly."""
+    """Tool results become separate messages, which must directly follow the tool calls."""
     blocks = message["content"]
     if isinstance(blocks, str):
         yield dict(message)
@@ -139,11 +139,11 @@ def _result(block: Content) -> str | list[Json]:
     return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
-def _chat_parts(blocks: Sequence[Part]) -> list[Json]:
+def _chat_parts(blocks: Sequence[MessagesPart]) -> list[Json]:
     """As in llama-server, blocks that only Anthropic's own service can read are left out."""
     parts: list[Json] = []
     for block in blocks:
-        source = given if isinstance(given := block.get("source"), dict) else Source()
+        source = given if isinstance(given := block.get("source"), dict) else MediaSource()
         if block["type"] == "text":
             parts.append({"type": "text", "text": block.get("text", "")})
         elif block["type"] == "document" and source.get("type") == "text":
@@ -186,7 +186,7 @@ class MessagesReply(Dialect):
         return {**identity, "content": content, "usage": self._usage()}
 
     def _ending(self) -> Json:
-        if self.is_cut_short:
+        if self.hit_token_limit:
             reason = "max_tokens"
         elif any(block.kind == "call" for block in self.blocks):
             reason = "tool_use"
@@ -209,6 +209,6 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     try:
         arguments = orjson.loads(block.text)
-    except ValueError:  # They are yet to come, or were cut short.
+    except ValueError:  # The arguments have not arrived yet, or were truncated.
         arguments = {}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}

@@ -8,11 +8,11 @@ from typing import Any, Required
 from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
-from endmark.serve.errors import Refusal
+from endmark.backends.errors import RequestError
 from endmark.serve.generate.dialects.dialect import Block, Dialect, named_tool, tool_call, tool_fields
-from endmark.serve.requests import Chat, History, Items, Open
+from endmark.serve.requests import Chat, ExtensibleBody, History, Items
 
-# They are about OpenAI's own service, or mean something else in a chat request.
+# These fields concern OpenAI's own service, or mean something else in a chat request.
 _IGNORED = ("include", "metadata", "store", "top_logprobs", "truncation", "service_tier", "n", "n_cmpl")
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {
@@ -22,7 +22,7 @@ _EVENTS = {
 }
 
 
-class Part(TypedDict, total=False):
+class ResponsesPart(TypedDict, total=False):
     type: Required[str]
     text: str
     refusal: str
@@ -32,14 +32,14 @@ class Part(TypedDict, total=False):
 class Item(TypedDict, total=False):
     type: str
     role: str
-    content: str | Items[Part] | None
+    content: str | Items[ResponsesPart] | None
     call_id: str
     name: str
     arguments: str
-    output: str | Items[Part]
+    output: str | Items[ResponsesPart]
 
 
-class Tool(TypedDict, total=False):
+class ResponsesTool(TypedDict, total=False):
     type: Required[str]
     name: str
     description: str | None
@@ -50,23 +50,25 @@ class Text(TypedDict, total=False):
     format: Json | None
 
 
-class Responses(Open):
+class Responses(ExtensibleBody):
     input: str | History[Item]
     instructions: str | None = None
     max_output_tokens: Any = None
-    tools: Items[Tool] | None = None
+    tools: Items[ResponsesTool] | None = None
     tool_choice: str | Json | None = None
     text: Text | None = None
     reasoning: Json | None = None
 
     def as_chat(self) -> Chat:
         for name in "previous_response_id", "conversation":
-            if self.further.get(name):
-                raise Refusal(f"{name} is not supported, as nothing is stored; send the whole history as input", name)
+            if self.extra_fields.get(name):
+                raise RequestError(
+                    f"{name} is not supported, as nothing is stored; send the whole history as input", name
+                )
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             _add_item(messages, item)
-        fields = {name: value for name, value in self.further.items() if name not in _IGNORED}
+        fields = {name: value for name, value in self.extra_fields.items() if name not in _IGNORED}
         own = {
             "messages": messages,
             "max_tokens": self.max_output_tokens,
@@ -107,7 +109,7 @@ class Responses(Open):
 def _add_item(messages: list[Json], item: Item) -> None:
     kind, content = item.get("type", "message"), item.get("content") or ""
     if kind == "message" and "role" not in item:
-        raise Refusal("input has a message without a role", "input")
+        raise RequestError("input has a message without a role", "input")
     if kind == "message" and item["role"] != "assistant":
         messages.append({"role": item["role"], "content": _chat_parts(content)})
     elif kind == "message":
@@ -124,27 +126,27 @@ def _add_item(messages: list[Json], item: Item) -> None:
         if thought := "".join(part.get("text", "") for part in _chat_parts(content)):
             _assistants_turn(messages)["reasoning_content"] = thought
     else:
-        raise Refusal(f"input has an item of the type {kind}, which is not supported", "input")
+        raise RequestError(f"input has an item of the type {kind}, which is not supported", "input")
 
 
 def _assistants_turn(messages: list[Json]) -> Json:
-    """Reasoning, text and calls in a row are one message."""
+    """Returns the current assistant message. Consecutive reasoning, text and tool call items form one message."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]
 
 
-def _chat_parts(content: str | list[Part]) -> list[Json]:
+def _chat_parts(content: str | list[ResponsesPart]) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     return list(map(_chat_part, content))
 
 
-def _chat_part(part: Part) -> Json:
+def _chat_part(part: ResponsesPart) -> Json:
     if part["type"] == "input_image" and part.get("image_url"):
         return {"type": "image_url", "image_url": {"url": part["image_url"]}}
     if "text" not in part and "refusal" not in part:
-        raise Refusal(f"input has a part of the type {part['type']} with neither text nor an image_url", "input")
+        raise RequestError(f"input has a part of the type {part['type']} with neither text nor an image_url", "input")
     return {"type": "text", "text": part.get("text") or part.get("refusal", "")}
 
 
@@ -161,9 +163,9 @@ class ResponsesReply(Dialect):
             "output_tokens": self.generated_tokens,
             "total_tokens": self.prompt_tokens + self.generated_tokens,
         }
-        return self._response("incomplete" if self.is_cut_short else "completed") | {
+        return self._response("incomplete" if self.hit_token_limit else "completed") | {
             "completed_at": int(time.time()),
-            "incomplete_details": {"reason": "max_output_tokens"} if self.is_cut_short else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self.hit_token_limit else None,
             "output": [self._item(block, is_done=True) for block in self.blocks],
             "usage": usage,
         }
@@ -206,7 +208,7 @@ class ResponsesReply(Dialect):
         return f"{_ID_PREFIXES[block.kind]}_{self.serial}{block.index}"
 
     def _item(self, block: Block, is_done: bool) -> Json:
-        status = "incomplete" if self.is_cut_short and block is self.blocks[-1] else "completed"
+        status = "incomplete" if self.hit_token_limit and block is self.blocks[-1] else "completed"
         item = {"id": self._id(block), "status": status if is_done else "in_progress"}
         content = [_part(block)] if is_done else []
         if block.kind == "reasoning":

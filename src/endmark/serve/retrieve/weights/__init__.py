@@ -1,1 +1,1 @@
-"""What a GGUF cannot hold, taken from its source: the tokenizer and the layers after the encoder. Needs numpy."""
+"""Weights that the server applies itself, with numpy: dense layers, reranker heads and segment embeddings."""

@@ -1,19 +1,39 @@
-"""The layers that follow an encoder, as functions from a batch of vectors to a batch of vectors."""
+"""The layers that follow an encoder, as numpy functions from a batch of vectors to a batch of vectors, and their
+weights.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from endmark.errors import SourceError
+from endmark.errors import ModelError, SourceError
+from endmark.formats.gguf.tensors import TensorData
 from endmark.formats.hf.modules import Dense
 from endmark.formats.hf.source import Source
-from endmark.locate.tensors import Safetensors
-from endmark.serve.retrieve.weights.arrays import Array, as_array
+from endmark.locate.loader import LocatedModel
+from endmark.locate.tensors import Safetensors, read_gguf_tensor
 from endmark.text import excerpt
 
+Array: TypeAlias = NDArray[np.float32]
 Layer: TypeAlias = Callable[[Array], Array]
+
+
+def as_array(tensor: TensorData) -> Array:
+    from gguf import GGMLQuantizationType, dequantize
+
+    try:
+        rows = np.frombuffer(tensor.data, np.uint8).reshape(*reversed(tensor.shape[1:]), -1)
+        return np.asarray(dequantize(rows, GGMLQuantizationType(tensor.type)), dtype=np.float32)
+    except (ValueError, NotImplementedError) as error:
+        raise ModelError(f"cannot decode a tensor of ggml type {tensor.type}: {error}") from error
+
+
+def read_gguf_array(model: LocatedModel, name: str, rows: Sequence[int] | None = None) -> Array:
+    assert model.location is not None
+    return as_array(read_gguf_tensor(model.location, name, rows))
 
 
 def identity(x: Array) -> Array:
@@ -21,7 +41,7 @@ def identity(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    """In this form it neither overflows nor rounds a small chance to zero."""
+    """This form neither overflows nor rounds a small probability to zero."""
     return np.asarray(np.exp(-np.logaddexp(0, -x)), dtype=x.dtype)
 
 
@@ -108,7 +128,7 @@ def saved_norm(weights: Safetensors, name: str, epsilon: float = LAYER_NORM_EPSI
 
 
 def after_pooling(source: Source, skip_dense: bool) -> tuple[list[Layer], bool]:
-    """The layers of a sentence-transformers model, and apart from them whether it ends by normalizing."""
+    """Returns the source's layers after pooling, without a final Normalize, and whether it has one."""
     layers: list[Layer] = []
     for module in source.modules:
         if module.type == "Normalize":

@@ -1,4 +1,4 @@
-"""Segment ids for an engine that has none.
+"""Emulates segment ids (token type ids) in an engine that does not accept them.
 
 llama.cpp adds the embedding of segment 0 to every token. In a copy of the model whose vocabulary is doubled, row
 V + i is `E[i] + type[1] - type[0]`, so the id V + i is token i in segment 1.
@@ -21,7 +21,7 @@ from endmark.locate.loader import LocatedModel
 from endmark.repair.cache import cache_folder
 from endmark.repair.copy import staged
 from endmark.repair.gguf.tensors import write_with_tensors
-from endmark.serve.retrieve.weights.arrays import read_gguf_array
+from endmark.serve.retrieve.weights.layers import read_gguf_array
 
 _TABLE = "token_embd.weight"
 _SCORES = "tokenizer.ggml.scores"
@@ -29,7 +29,7 @@ _log = logging.getLogger("endmark")
 
 
 def segmented_copy(model: LocatedModel) -> Path:
-    """Built once for each content of a file."""
+    """Returns the path of the copy with a doubled vocabulary. It is cached by the hash of the file's content."""
     assert model.location is not None and model.header is not None
     if len(model.location.parts) > 1:
         raise ModelError(f"{model.name}: segment ids need a model in one file; merge it with llama-gguf-split")
@@ -47,7 +47,7 @@ def segmented_copy(model: LocatedModel) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise WriteError(f"{target.parent}: {reason(error)}; ENDMARK_CACHE names another folder") from error
+        raise WriteError(f"{target.parent}: {reason(error)}; set ENDMARK_CACHE to another folder") from error
     with staged(target, model.header.file_size + doubled.nbytes, force=True) as partial, part.open() as (stream, _):  # noqa: SIM117
         with partial.open("xb") as output:
             write_with_tensors(stream, model.header, _doubled_vocabulary(model), tensors, output, None)

@@ -1,4 +1,4 @@
-"""A source's own tokenizer, run here by `tokenizers`, for the texts on which llama.cpp's differs."""
+"""Runs a source's own tokenizer with the `tokenizers` library, because llama.cpp tokenizes some texts differently."""
 
 import logging
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from endmark.errors import SourceError
 from endmark.formats.hf.files import read_json, read_text
 from endmark.formats.hf.matching import MatchedSource, has_same_ids
 from endmark.formats.hf.source import Source
+from endmark.models.special_tokens import WORDPIECE_UNKNOWN
 
 _LONG_TEXT = 1 << 15
 _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
@@ -31,28 +32,34 @@ class HfTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = not parse_special
 
-    def encode(self, texts: Sequence[str], all_markers: bool = False) -> list[list[int]]:
-        """With `all_markers`, special tokens are parsed whatever the operator chose for clients' text."""
-        tokenizer = self._parsing if all_markers else self._tokenizer
+    def encode(self, texts: Sequence[str], force_parse_special: bool = False) -> list[list[int]]:
+        """With `force_parse_special`, special tokens are parsed even without --parse-special."""
+        tokenizer = self._parsing if force_parse_special else self._tokenizer
         return [_ids(tokenizer, text) for text in texts]
 
     @cached_property
     def _parsing(self) -> Tokenizer:
-        """A copy, as another thread may be using the first."""
+        """A copy that parses special tokens.
+
+        The original is not reconfigured, because another thread may be using it.
+        """
         copy = Tokenizer.from_str(self._tokenizer.to_str())
         copy.encode_special_tokens = False
         return copy
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    # The batch call starts a pool of threads, which would take cores from the engine. But only it lets Python run on.
+    # The batch call starts a thread pool, which takes cores from the engine. But only that call releases the GIL.
     if len(text) > _LONG_TEXT:
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def trusted_source_tokenizer(resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
-    """One that only may be damaged is used, as sentence-transformers uses it too."""
+    """Returns None if the source's tokenizer is certainly damaged.
+
+    One that is only suspect is used, as in sentence-transformers.
+    """
     if resolved.sets_source_tokenizer_aside:
         _log.warning("the source's tokenizer is damaged, or --set pre overrules it, so the GGUF's is used")
         return None
@@ -79,15 +86,15 @@ def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> HfTo
 
 
 def _configure(tokenizer: Tokenizer, source: Source) -> None:
-    """A model's own class in transformers lets tokenizer_config.json overrule tokenizer.json."""
+    """In transformers, a model-specific tokenizer class lets tokenizer_config.json override tokenizer.json."""
     config = read_json(source.files, source.folder + "tokenizer_config.json")
     if not source.tokenizer_class.startswith(_GENERIC_CLASSES):
         if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
             for key, setting in _BERT_SETTINGS.items():
                 if config[key]:
                     setattr(tokenizer.normalizer, setting, config[key].require(bool))
-        cutter = tokenizer.pre_tokenizer
-        steps: Any = cutter if isinstance(cutter, pre_tokenizers.Sequence) else [cutter]
+        pre_tokenizer = tokenizer.pre_tokenizer
+        steps: Any = pre_tokenizer if isinstance(pre_tokenizer, pre_tokenizers.Sequence) else [pre_tokenizer]
         for step in steps:
             if isinstance(step, pre_tokenizers.ByteLevel) and config["add_prefix_space"]:
                 step.add_prefix_space = config["add_prefix_space"].require(bool)
@@ -97,11 +104,11 @@ def _configure(tokenizer: Tokenizer, source: Source) -> None:
 
 
 def _from_word_list(source: Source) -> Tokenizer | None:
-    """BERT's tokenizer, for an old source that has only vocab.txt."""
+    """Builds the WordPiece tokenizer of an old source that has only vocab.txt."""
     tokens, normalizer = source.tokens, source.encoding.normalizer
     if normalizer is None:
         return None
-    tokenizer = Tokenizer(models.WordPiece(tokens.ids, unk_token=tokens.text_of("unk") or "[UNK]"))
+    tokenizer = Tokenizer(models.WordPiece(tokens.ids, unk_token=tokens.text_of("unk") or WORDPIECE_UNKNOWN))
     tokenizer.normalizer = normalizers.BertNormalizer(**asdict(normalizer))
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.add_tokens([tokens.texts[token] for token, special in tokens.added.items() if not special])

@@ -5,17 +5,16 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from endmark.backends.client import EngineError, Json
-from endmark.serve.encoding import Encoder
-from endmark.serve.errors import Refusal
-from endmark.serve.generate.by_ids import Answer, Step
+from endmark.backends.client import Json
+from endmark.backends.errors import EngineError, RequestError
+from endmark.serve.encoding import PromptEncoder
 from endmark.serve.generate.dialects.dialect import Dialect
-from endmark.serve.generate.limits import refuse_unfitting
-from endmark.serve.generate.pass_through import Relay
+from endmark.serve.generate.from_token_ids import Step, TokenGeneration
+from endmark.serve.generate.limits import refuse_context_overflow
+from endmark.serve.generate.pass_through import PassThroughRequest
 from endmark.serve.generate.plan import (
     PassThrough,
     Sampling,
-    is_cut_by_the_engine,
     plan_chat,
     plan_completion,
     plan_infill,
@@ -23,13 +22,13 @@ from endmark.serve.generate.plan import (
 from endmark.serve.generate.replies import NativeReply, OpenAiReply, Reply, Steps
 from endmark.serve.generate.tools import ToolSupport
 from endmark.serve.requests import Chat, Completion, Generation, Infill
-from endmark.serve.served_model import Served
+from endmark.serve.served_model import ServedModel
 
 
 class Generator:
-    """Each method gives a reply's document, or for a stream a generator of its events."""
+    """Each method returns the reply as JSON, or for a streaming request a generator of its events."""
 
-    def __init__(self, served: Served, encoder: Encoder) -> None:
+    def __init__(self, served: ServedModel, encoder: PromptEncoder) -> None:
         self._engine = served.engine
         self._served = served
         self._encoder = encoder
@@ -39,18 +38,20 @@ class Generator:
         plan = plan_chat(request, self._served, names_stop_string)
         await self._tools.refuse_losses(request)
         if isinstance(plan, PassThrough):
-            return await Relay(self._served, "/v1/chat/completions", plan, self._tools.if_no_call(request)).reply()
-        ids = self._fitting(await self._encoder.chat(plan.template_body))
-        return await self._by_ids(request, self._openai_reply(request, [ids]), plan.sampling, [ids])
+            return await PassThroughRequest(
+                self._served, "/v1/chat/completions", plan, self._tools.if_no_call(request)
+            ).reply()
+        ids = self._within_context(await self._encoder.chat(plan.template_body))
+        return await self._from_token_ids(request, self._openai_reply(request, [ids]), plan.sampling, [ids])
 
     async def chat_in(self, request: Chat, dialect: type[Dialect]) -> Any:
-        """The reply to a chat that was read from another dialect, in that dialect."""
+        """Answers a chat that was converted from another API, in that API's format."""
         streamed: Json = {"stream": True, "stream_options": {"include_usage": True}}
         if dialect.needs_early_usage and request.stream:
             streamed |= self._engine.running_usage_fields
         chunks = await self.chat(Chat(**dict(request) | streamed), dialect.names_stop_string)
         writer = dialect(self._served.name)
-        return writer.stream(chunks) if request.stream else await writer.whole(chunks)
+        return writer.stream(chunks) if request.stream else await writer.complete_reply(chunks)
 
     async def chat_text(self, request: Chat) -> str:
         """The prompt that `chat` would send."""
@@ -65,27 +66,31 @@ class Generator:
             return len(await self._engine.chat_ids(plan.body))
         return len(await self._encoder.chat(plan.template_body))
 
-    async def takes(self, request: Chat) -> bool:
-        """Whether the engine can render the chat and has room for it, which it says itself only when a slot is free."""
+    async def accepts(self, request: Chat) -> bool:
+        """Whether the engine can render the chat and fit it in its context.
+
+        The engine itself says so only once a slot is free.
+        """
         try:
-            return await self.chat_length(request) < self._engine.survey.context
+            return await self.chat_length(request) < self._engine.info.context
         except EngineError:
             return False
 
     async def complete(self, request: Completion, native: bool) -> Any:
-        if native and not self._engine.has_native_routes:
-            raise Refusal("/completion is llama-server's route; with this engine use /v1/completions")
+        if native:
+            self._engine.require_support("/completion")
         plan = plan_completion(request, self._served)
         prompts = await self._encoded(request)
         if isinstance(plan, PassThrough):
-            return await Relay(self._served, "/v1/completions", PassThrough(plan.body | {"prompt": prompts})).reply()
+            return await PassThroughRequest(
+                self._served, "/v1/completions", PassThrough(plan.body | {"prompt": prompts})
+            ).reply()
         reply = self._native_reply(request, prompts) if native else self._openai_reply(request, prompts)
         echoes = [await self._echo(parts) for parts in request.prompts] if request.echo else []
-        return await self._by_ids(request, reply, plan, prompts, echoes)
+        return await self._from_token_ids(request, reply, plan, prompts, echoes)
 
     async def infill(self, request: Infill) -> Any:
-        if not self._engine.has_native_routes:
-            raise Refusal("/infill is llama-server's route, which this engine lacks", status=501)
+        self._engine.require_support("/infill")
         sampling = plan_infill(request, self._served)
         prefix, suffix = (
             [side] if isinstance(side, str) else side for side in (request.input_prefix, request.input_suffix)
@@ -95,36 +100,38 @@ class Generator:
             "input_suffix": await self._encoder.code(suffix, "input_suffix"),
         }
         sampling = replace(sampling, options=sampling.options | sides)
-        return await self._by_ids(request, self._native_reply(request, [[]]), sampling, [[]])
+        return await self._from_token_ids(request, self._native_reply(request, [[]]), sampling, [[]])
 
     async def _encoded(self, request: Completion) -> list[list[int]]:
         if request.has_media:
             return [[]]
-        adds_prefix = request.further.get("add_special_tokens") is not False
+        adds_prefix = request.extra_fields.get("add_special_tokens") is not False
         prompts = [await self._encoder.completion(parts, adds_prefix) for parts in request.prompts]
-        return prompts if is_cut_by_the_engine(request, self._served) else list(map(self._fitting, prompts))
+        return (
+            prompts if self._engine.truncates_prompt(request.extra_fields) else list(map(self._within_context, prompts))
+        )
 
-    def _fitting(self, ids: list[int]) -> list[int]:
-        context = self._engine.survey.context
+    def _within_context(self, ids: list[int]) -> list[int]:
+        context = self._engine.info.context
         if not ids:
-            raise Refusal(f"the prompt has 0 tokens, and must have 1 to {context - 1}", "prompt")
-        refuse_unfitting(len(ids), context)
+            raise RequestError(f"the prompt has 0 tokens, and must have 1 to {context - 1}", "prompt")
+        refuse_context_overflow(len(ids), context)
         return ids
 
     def _openai_reply(self, request: Generation, prompts: list[list[int]]) -> OpenAiReply:
-        timings_per_token = bool(request.further.get("timings_per_token"))
+        timings_per_token = bool(request.extra_fields.get("timings_per_token"))
         return OpenAiReply(isinstance(request, Chat), self._served.name, sum(map(len, prompts)), timings_per_token)
 
     def _native_reply(self, request: Generation, prompts: list[list[int]]) -> NativeReply:
         lengths = [len(ids) for ids in prompts for _ in range(request.n or 1)]
-        return NativeReply(self._served.name, lengths, request.further)
+        return NativeReply(self._served.name, lengths, request.extra_fields)
 
     async def _echo(self, parts: Sequence[int | str]) -> str:
         if all(isinstance(part, int) for part in parts):
             return await self._engine.detokenize(list(map(int, parts)))
         return "".join([p if isinstance(p, str) else await self._engine.detokenize([p]) for p in parts])
 
-    async def _by_ids(
+    async def _from_token_ids(
         self,
         request: Generation,
         reply: Reply,
@@ -132,12 +139,14 @@ class Generator:
         prompts: list[list[int]],
         echoes: Sequence[str] = (),
     ) -> Any:
-        for token in set(request.stop_token_ids or ()) - self._served.bans:
+        for token in set(request.stop_token_ids or ()) - self._served.all_stop_ids:
             if "\ufffd" in await self._engine.detokenize([token]):
-                raise Refusal(f"stop_token_ids has {token}, a part of a character, which the engine does not report")
+                raise RequestError(
+                    f"stop_token_ids has {token}, an incomplete UTF-8 character, which the engine does not report"
+                )
         steps = self._steps(sampling, prompts, request.n or 1, echoes)
         if not request.stream:
-            return await reply.whole(steps)
+            return await reply.complete_reply(steps)
         return reply.stream(steps, bool(request.stream_options and request.stream_options.include_usage))
 
     async def _steps(self, sampling: Sampling, prompts: list[list[int]], each: int, echoes: Sequence[str]) -> Steps:
@@ -147,7 +156,7 @@ class Generator:
             own = replace(sampling, options=sampling.options | {"seed": seed + index % each}) if seed >= 0 else sampling
             if echoes:
                 yield index, Step(echoes[index // each])
-            answer = Answer(self._encoder, self._served, own, prompts[index // each])
+            answer = TokenGeneration(self._encoder, self._served, own, prompts[index // each])
             async with aclosing(answer.steps()) as steps:
                 async for step in steps:
                     yield index, step

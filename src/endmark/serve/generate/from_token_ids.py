@@ -1,39 +1,80 @@
 """Generates from token ids with llama-server's `/completion`, which may take several requests for one answer."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Literal
 
-from endmark.backends.client import EngineError, Json
-from endmark.serve.encoding import Encoder
+from endmark.backends.client import Json
+from endmark.backends.errors import EngineError
+from endmark.serve.encoding import PromptEncoder
 from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import Sampling, with_bans
-from endmark.serve.generate.stop_strings import StopStrings
-from endmark.serve.served_model import Served
+from endmark.serve.served_model import ServedModel
 
 # A token can end inside a character, and the engine reports only whole ones.
 _LONGEST_CHARACTER = 4
 
 
+class StopStrings:
+    """Matches stop strings in streamed text, across token boundaries. It returns only text that is certain to precede a
+    match.
+
+    A special token's text takes part in matching, but is never returned.
+    """
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings = strings
+        self._held = ""
+        self._visible: list[bool] = []
+        self.matched: str | None = None
+
+    def feed(self, text: str, visible: bool = True) -> str:
+        self._held += text
+        self._visible += [visible] * len(text)
+        found = [(start, string) for string in self._strings if (start := self._held.find(string)) >= 0]
+        if found:
+            start, self.matched = min(found)
+            shown = self._release(start)
+            self._held, self._visible = "", []
+            return shown
+        starts = range(len(self._held))
+        could_match = (at for at in starts if any(string.startswith(self._held[at:]) for string in self._strings))
+        return self._release(next(could_match, len(self._held)))
+
+    def flush(self) -> str:
+        return self._release(len(self._held))
+
+    def _release(self, length: int) -> str:
+        shown = "".join(compress(self._held[:length], self._visible))
+        self._held, self._visible = self._held[length:], self._visible[length:]
+        return shown
+
+
 @dataclass
 class Step:
-    """Some more of an answer. The last step says how it ended."""
+    """One increment of an answer. The last step says why generation ended."""
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     probabilities: list[Json] = field(default_factory=list)
     count: int = 0
-    """All tokens so far, the one that ends the answer included."""
+    """The number of tokens so far, including a stop token."""
     end: Literal["eos", "word", "limit"] | None = None
     stop_string: str = ""
     report: Json = field(default_factory=dict)
-    """The engine's latest event, with its `timings`. The last step has its closing event, if it got that far."""
+    """The engine's latest event, with its `timings`. In the last step it is the final event, if the engine sent one."""
 
 
-class Answer:
-    def __init__(self, encoder: Encoder, served: Served, sampling: Sampling, prompt: list[int]) -> None:
-        """`prompt` is empty where the engine makes one of the sampling's options."""
+class TokenGeneration:
+    """Generates one answer.
+
+    A new engine request starts when `min_tokens` is reached, and after a harmful stop token.
+    """
+
+    def __init__(self, encoder: PromptEncoder, served: ServedModel, sampling: Sampling, prompt: list[int]) -> None:
+        """`prompt` is empty if the engine builds the prompt from `sampling.options`, as for /infill."""
         self._engine = served.engine
         self._encoder = encoder
         self._served = served
@@ -43,13 +84,13 @@ class Answer:
         self._count = 0
         self._matcher = StopStrings(sampling.stop_strings)
         self._unescaper = sampling.escape and Unescaper(sampling.escape)
-        room = served.engine.survey.context - len(prompt)
-        self._limit = room if sampling.limit is None else min(room, sampling.limit)
+        remaining = served.engine.info.context - len(prompt)
+        self._limit = remaining if sampling.limit is None else min(remaining, sampling.limit)
         self._last = Step()
 
     async def steps(self) -> AsyncGenerator[Step, None]:
         async with self._engine.slot:
-            if self._limit == 0:  # Editors ask for nothing to have a prompt cached.
+            if self._limit == 0:  # Editors request zero tokens to get a prompt cached.
                 self._last.report = await self._engine.client.call(self._sampling.route, self._body(0))
             while not self._last.end and self._count < self._limit:
                 async with aclosing(self._one_request()) as steps:
@@ -66,15 +107,17 @@ class Answer:
 
     async def _one_request(self) -> AsyncGenerator[Step, None]:
         sampling, served, before = self._sampling, self._served, self._count
-        is_held = before < sampling.min_tokens
-        wanted = min(self._limit, sampling.min_tokens + _LONGEST_CHARACTER) if is_held else self._limit
-        # /infill keeps room for n_predict at the cost of the extra files.
+        below_min_tokens = before < sampling.min_tokens
+        wanted = min(self._limit, sampling.min_tokens + _LONGEST_CHARACTER) if below_min_tokens else self._limit
+        # /infill reserves n_predict tokens of the context, at the expense of the extra files.
         is_open_ended = not self._has_own_prompt and sampling.limit is None
         body = self._body(-1 if is_open_ended else wanted - before) | {
             "stream": True,
             "return_tokens": True,
             "timings_per_token": True,
-            "logit_bias": with_bans(sampling.biases, sampling.bans | (sampling.stop_ids if is_held else set())),
+            "logit_bias": with_bans(
+                sampling.biases, sampling.bans | (sampling.stop_ids if below_min_tokens else set())
+            ),
         }
         token = None
         async with aclosing(self._engine.client.events(sampling.route, body)) as events:
@@ -83,7 +126,7 @@ class Answer:
                 self._count += gained
                 self._last.report = event
                 if event["stop"]:
-                    self._finish(event, token, resumes=is_held and self._count == wanted)
+                    self._finish(event, token, resumes=below_min_tokens and self._count == wanted)
                     return
                 if not event["tokens"] or gained <= 0:
                     if "prompt_progress" in event and not before:
@@ -91,18 +134,18 @@ class Answer:
                     continue
                 token = event["tokens"][-1]
                 yield await self._step(event, token, gained)
-                # The engine ends by itself on its own stops and at the limit, and then says more.
+                # On its own stop tokens and at the limit, the engine finishes by itself and sends a final event.
                 is_over = token in served.applied.stop or self._count == self._limit
-                if not is_over and (self._last.end or (is_held and self._count >= sampling.min_tokens)):
+                if not is_over and (self._last.end or (below_min_tokens and self._count >= sampling.min_tokens)):
                     return
-        raise EngineError(502, "the engine ended its stream before the answer")
+        raise EngineError(502, "the engine closed its stream before the answer was finished")
 
     def _finish(self, event: Json, token: int | None, resumes: bool) -> None:
         if self._last.end or resumes:
             return
         if event["stop_type"] != "eos":
             self._last.end = "limit"
-        elif token not in self._served.passable or not self._sampling.can_resume:
+        elif token not in self._served.harmful_stops or not self._sampling.can_resume:
             self._last.end = "eos"
 
     async def _step(self, event: Json, token: int, gained: int) -> Step:
@@ -112,11 +155,11 @@ class Answer:
             self._last.end = "eos"
             # A stop string may end with this token.
             return Step(self._matcher.feed(own, visible=False), [token], [], self._count, report=event)
-        if token in served.passable:
+        if token in served.harmful_stops:
             text = text or own
-        elif own in served.markers.ids and (served.prints_special or not text.endswith(own)):
+        elif own in served.special_tokens.ids and (served.prints_special or not text.endswith(own)):
             text, hidden = text.removesuffix(own), own
-        # The engine gives no id for a token that ends inside a character, so those are found again from the text.
+        # The engine reports no id for a token that ends inside a UTF-8 character, so the text is tokenized again.
         tokens = [token] if gained == 1 else (await self._encoder.literal([text]))[0] + ([token] if hidden else [])
         self._ids += tokens
         shown = self._matcher.feed(self._unescaper.feed(text) if self._unescaper else text)

@@ -1,16 +1,17 @@
-"""Puts the chunks of a streamed chat reply together again."""
+"""Assembles a complete chat reply from the chunks of a stream."""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from endmark.backends.client import EngineError, Json
+from endmark.backends.client import Json
+from endmark.backends.errors import EngineError
 
 # About 200 MB of objects.
 MAX_PROBABILITIES = 400_000
 
 
 class ProbabilityBudget:
-    """Counts the tokens' probabilities that are held for one whole reply."""
+    """Limits the number of token probabilities that are held in memory for a reply that is not streamed."""
 
     def __init__(self) -> None:
         self._held = 0
@@ -18,16 +19,19 @@ class ProbabilityBudget:
     def spend(self, entries: list[Json]) -> None:
         self._held += sum(1 + len(entry.get("top_logprobs") or entry.get("top_probs") or ()) for entry in entries)
         if self._held > MAX_PROBABILITIES:
-            raise EngineError(413, f"a whole reply holds at most {MAX_PROBABILITIES:,} probabilities; ask for a stream")
+            raise EngineError(
+                413,
+                f"a reply that is not streamed may have at most {MAX_PROBABILITIES:,} probabilities; ask for a stream",
+            )
 
 
-async def whole_reply(chunks: AsyncGenerator[Json, None], tidied: Callable[[Json], Json]) -> Json:
+async def assemble_reply(chunks: AsyncGenerator[Json, None], postprocess: Callable[[Json], Json]) -> Json:
     reply: Json = {}
     choices: dict[int, Json] = {}
     budget = ProbabilityBudget()
     async with aclosing(chunks):
         async for chunk in chunks:
-            reply |= (chunk := tidied(chunk))
+            reply |= (chunk := postprocess(chunk))
             for part in chunk.get("choices") or ():
                 start = {"index": part["index"], "message": {"role": "assistant", "content": ""}}
                 choice = choices.setdefault(part["index"], start)
@@ -37,7 +41,7 @@ async def whole_reply(chunks: AsyncGenerator[Json, None], tidied: Callable[[Json
                     choice.setdefault("logprobs", {"content": []})["content"] += entries
                 _add(choice["message"], part.get("delta") or {})
     if not choices or not all(choice["finish_reason"] for choice in choices.values()):
-        raise EngineError(502, "the engine ended its stream before the answer")
+        raise EngineError(502, "the engine closed its stream before the answer was finished")
     return reply | {"object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
 
 

@@ -1,7 +1,7 @@
 """Estimates what a JSON schema's `pattern` costs as a grammar. No I/O.
 
-A grammar follows every way in which the text so far can match, for every token of the vocabulary. That is one way
-for most patterns, however long. It is thousands where a counted repetition can be split at any letter.
+Grammar sampling tracks every way in which the text so far can match, for every token of the vocabulary. Most patterns
+match in one way, however long they are. A counted repetition that can be split at any letter matches in thousands.
 """
 
 import re
@@ -10,11 +10,11 @@ from functools import lru_cache, reduce
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
-# The engine takes a greater upper bound for none.
+# The engine treats a larger upper bound as unbounded.
 MOST_REPEATS = 2000
-# In a sequence, each character that is written opens one more way, so far fewer are open than there are places.
+# In a sequence, each generated character opens at most one more way, so a typical text length bounds the count.
 _USUAL_LENGTH = 50
-# The ways through a row of optional parts multiply, which starts to tell after a few.
+# The ways through consecutive optional parts multiply, which becomes slow after a few.
 _HARMLESS_SKIPS = 3
 _LAST_CHARACTER = 0xFFFF
 _ANY_CHARACTER = -1
@@ -24,16 +24,16 @@ _CATEGORIES = {
 }
 
 
-class _Part(NamedTuple):
-    """Part of a pattern. A set of characters has one bit for each."""
+class _RegexPart(NamedTuple):
+    """A summary of part of a regex. Sets of characters are bit masks."""
 
     first: int = 0
     """The characters that it can start with."""
-    further: int = 0
-    """Those with which it can go on where it could also end."""
+    continuations: int = 0
+    """The characters with which it can continue at a point where it could also end."""
     is_optional: bool = True
     places: int = 0
-    """Its characters, with counted repetitions written out."""
+    """Its number of characters, with counted repetitions expanded."""
     ways: int = 1
     skips: int = 1
     """How many optional parts in a row can take the same character."""
@@ -41,7 +41,7 @@ class _Part(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def ways_to_match(pattern: str) -> int:
-    """A rough upper bound. It is 1 for a pattern that cannot be read, which is for the engine to refuse."""
+    """A rough upper bound. It is 1 for a pattern that cannot be parsed, which is left for the engine to reject."""
     try:
         with warnings.catch_warnings(action="ignore"):
             whole = _sequence(_parser.parse(pattern))
@@ -50,18 +50,18 @@ def ways_to_match(pattern: str) -> int:
     return whole.ways * max(1, whole.skips - _HARMLESS_SKIPS) ** 2
 
 
-def _sequence(items: Any) -> _Part:
-    return reduce(_followed_by, (_part(kind.name, value) for kind, value in items), _Part())
+def _sequence(items: Any) -> _RegexPart:
+    return reduce(_followed_by, (_part(kind.name, value) for kind, value in items), _RegexPart())
 
 
-def _part(kind: str, value: Any) -> _Part:
+def _part(kind: str, value: Any) -> _RegexPart:
     if kind in ("LITERAL", "NOT_LITERAL", "IN", "ANY"):
-        return _Part(first=_characters(kind, value), is_optional=False, places=1)
+        return _RegexPart(first=_characters(kind, value), is_optional=False, places=1)
     if kind.endswith("_REPEAT"):
         return _repeated(_sequence(value[2]), value[0], value[1])
     if kind == "BRANCH":
         return reduce(_either, map(_sequence, value[1]))
-    return _sequence(value[3]) if kind == "SUBPATTERN" else _Part()
+    return _sequence(value[3]) if kind == "SUBPATTERN" else _RegexPart()
 
 
 def _characters(kind: str, value: Any) -> int:
@@ -81,14 +81,14 @@ def _characters(kind: str, value: Any) -> int:
     return _ANY_CHARACTER
 
 
-def _followed_by(left: _Part, right: _Part) -> _Part:
+def _followed_by(left: _RegexPart, right: _RegexPart) -> _RegexPart:
     ways, skips = max(left.ways, right.ways), max(left.skips, right.skips)
-    if left.further & right.first:
+    if left.continuations & right.first:
         ways = left.ways + min(right.places, _USUAL_LENGTH * right.ways)
         skips = left.skips + right.skips if right.is_optional else skips
-    return _Part(
+    return _RegexPart(
         first=left.first | (right.first if left.is_optional else 0),
-        further=right.further | (left.further if right.is_optional else 0),
+        continuations=right.continuations | (left.continuations if right.is_optional else 0),
         is_optional=left.is_optional and right.is_optional,
         places=left.places + right.places,
         ways=ways,
@@ -96,12 +96,12 @@ def _followed_by(left: _Part, right: _Part) -> _Part:
     )
 
 
-def _either(one: _Part, other: _Part) -> _Part:
+def _either(one: _RegexPart, other: _RegexPart) -> _RegexPart:
     first, is_optional = one.first | other.first, one.is_optional or other.is_optional
     may_be_a_prefix = one.first & other.first and max(one.places, other.places) > 1
-    return _Part(
+    return _RegexPart(
         first=first,
-        further=one.further | other.further | (first if is_optional or may_be_a_prefix else 0),
+        continuations=one.continuations | other.continuations | (first if is_optional or may_be_a_prefix else 0),
         is_optional=is_optional,
         places=one.places + other.places,
         ways=max(one.ways, other.ways),
@@ -109,12 +109,12 @@ def _either(one: _Part, other: _Part) -> _Part:
     )
 
 
-def _repeated(body: _Part, least: int, most: int) -> _Part:
+def _repeated(body: _RegexPart, least: int, most: int) -> _RegexPart:
     copies = most if most <= MOST_REPEATS else least + 1
-    is_ambiguous = most > 1 and body.further & body.first
-    return _Part(
+    is_ambiguous = most > 1 and body.continuations & body.first
+    return _RegexPart(
         first=body.first,
-        further=body.further | (body.first if least < most else 0),
+        continuations=body.continuations | (body.first if least < most else 0),
         is_optional=body.is_optional or least == 0,
         places=body.places * copies,
         ways=body.places * copies if is_ambiguous else body.ways,

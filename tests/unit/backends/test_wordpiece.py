@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from endmark.backends.wordpiece import wordpiece_tokenizer
 from endmark.contract.vocabulary import Vocabulary
 from endmark.engines.llama_cpp import tokenization, vocab
 from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.values import boolean, string
-from endmark.serve.retrieve.weights.wordpiece import wordpiece_tokenizer
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 WORDS = [

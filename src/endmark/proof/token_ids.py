@@ -1,17 +1,18 @@
-"""Holds a running engine to the source's tokenizer, id for id."""
+"""`verify`'s tokenizer checks: compares the engine's token ids with the source's, on plain and on hard texts."""
 
+from endmark.advice import Advice, Command
 from endmark.backends.engine import Engine
+from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.checks.catalogue import ON_IDS
 from endmark.checks.diagnose import Diagnosis
 from endmark.checks.model import ResolvedModel
 from endmark.contract.pre_tokenization import EVERYDAY_TEXTS, TEXTS
 from endmark.contract.tokenizer import PLAIN_TEXT, UNIGRAM
 from endmark.proof.outcome import Outcome
-from endmark.proof.tokens import Tokens, why_no_reference
-from endmark.serve.retrieve.weights.hf_tokenizer import HfTokenizer
+from endmark.proof.tokens import TokenComparison, why_no_reference
 from endmark.text import excerpt
 
-# Every faithful conversion follows its source on these.
+# Every correct conversion tokenizes these like its source.
 _PLAIN = (
     PLAIN_TEXT,
     "Unquestionably idiosyncratic photosynthesizers",
@@ -22,7 +23,7 @@ _MOST_ADDED_TOKENS = 512
 
 
 async def compare_ids(
-    resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, limit: str | None
+    resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, limitation: str | None
 ) -> list[Outcome]:
     """`limit` is the model's `known_limit`."""
     if resolved.source is None:
@@ -34,7 +35,7 @@ async def compare_ids(
     ]
     hard = [*_HARD, *added[:_MOST_ADDED_TOKENS]]
     if resolved.source.tokenizer.kind == UNIGRAM:
-        hard = [text.strip() for text in hard]  # SentencePiece drops blanks at the ends, and tokenizer.json may not.
+        hard = [text.strip() for text in hard]  # SentencePiece strips outer whitespace, and tokenizer.json may not.
     outcomes = []
     for name, texts in ("ids", list(_PLAIN)), ("ids-hard-texts", hard):
         both = zip(texts, await engine.tokenize(texts, parse_special=True), reference.encode(texts), strict=True)
@@ -43,21 +44,25 @@ async def compare_ids(
             outcomes.append(Outcome(name, "pass", f"the engine gives the source's ids for {len(texts)} texts"))
             continue
         text, ours, theirs = wrong[0]
-        detail = f"{len(wrong)} of {len(texts)} texts get other ids; {_shown(text, Tokens.of(resolved, ours, theirs))}"
-        if texts is hard and limit:
-            outcomes.append(Outcome(name, "skip", f"{detail}; no key cures it, see {limit} in `endmark check`"))
+        example = _shown(text, TokenComparison.of(resolved, ours, theirs))
+        detail = f"{len(wrong)} of {len(texts)} texts get different ids; {example}"
+        if texts is hard and limitation:
+            see = Advice(f"{detail}; this cannot be fixed in GGUF metadata, see {limitation} in ", Command("check"))
+            outcomes.append(Outcome(name, "skip", see))
         else:
             outcomes.append(Outcome(name, "fail", detail))
     return outcomes
 
 
-def _shown(text: str, tokens: Tokens) -> str:
+def _shown(text: str, tokens: TokenComparison) -> str:
     ours, theirs = tokens.spelled()
-    return f'the engine takes "{excerpt(text)}" as "{excerpt(ours)}" and the source as "{excerpt(theirs)}"'
+    return f'the engine tokenizes "{excerpt(text)}" as "{excerpt(ours)}" and the source as "{excerpt(theirs)}"'
 
 
-def known_limit(diagnosis: Diagnosis) -> str | None:
-    """A limit that a faithful conversion has too, unless the tokenizer also has a fault."""
+def known_limitation(diagnosis: Diagnosis) -> str | None:
+    """Returns the id of a rule that explains differing ids as an engine limitation, unless the tokenizer also has an
+    error.
+    """
     (profile,) = diagnosis.engines
     found = [each for each in diagnosis.findings if each.rule in ON_IDS and profile in each.engines]
     return found[0].rule if found and found[0].severity != "error" else None

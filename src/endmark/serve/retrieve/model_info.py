@@ -1,4 +1,4 @@
-"""What an embedder or reranker says of itself: to the operator at start, and as TEI's `/info`."""
+"""Describes an embedder or reranker: in the log at startup, and in Text Embeddings Inference's `/info` format."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -6,23 +6,25 @@ from importlib.metadata import version
 from endmark.backends.client import Json
 from endmark.serve.requests import MAX_BATCH
 from endmark.serve.retrieve.embedding import Embedder
-from endmark.serve.retrieve.requests import Cutting
+from endmark.serve.retrieve.requests import TruncationOptions
 from endmark.serve.retrieve.reranking import Reranker
 from endmark.text import excerpt, listed
 
 
-def remarks(service: Embedder | Reranker) -> Iterator[str]:
-    """What would surprise someone who expects the source's results."""
+def startup_notes(service: Embedder | Reranker) -> Iterator[str]:
+    """Yields the startup log lines about length limits and task prompts."""
     inputs, policy = service.inputs, service.inputs.served.policy
     if inputs.source:
         encoding = inputs.source.encoding
         lengths = [f"{length} tokens for a {task}" for task, length in encoding.lengths.items()]
         lengths += [f"{encoding.max_length} tokens for a text"] if encoding.max_length else []
         if lengths:
-            refusal = "" if policy.truncate else f"; without --truncate, one of over {inputs.limit} is refused"
+            refusal = (
+                "" if policy.truncate else f"; without --truncate, an input of over {inputs.limit} tokens is refused"
+            )
             yield f"the source's length limit applies: {listed(lengths)}{refusal}"
     if isinstance(service, Embedder):
-        for task, prompt in service.prompting.by_task.items():
+        for task, prompt in service.prompt_selector.by_task.items():
             if prompt:
                 yield f'an input gets the prompt "{excerpt(prompt, 200)}" if its request has "input_type": "{task}"'
 
@@ -33,7 +35,7 @@ def info(service: Embedder | Reranker) -> Json:
         kind: Json = {"embedding": {"pooling": (served.contract.pooling or "").replace("last", "last_token")}}
     else:
         kind = {"reranker": {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}}
-    longest, slots = inputs.room(Cutting()).tokens, served.engine.survey.slots or 1
+    longest, slots = inputs.budget(TruncationOptions()).tokens, served.engine.info.slots or 1
     return {
         "model_id": served.name,
         "served_model_name": served.name,
