@@ -36,8 +36,8 @@ PARTS = {
 
 def new_texts(words, seed, count, least, most):
     """Words in a random order, so that no text comes twice. Each word is one token."""
-    chance = random.Random(seed)
-    return [" ".join(chance.choices(words, k=chance.randint(least, most))) + "." for _ in range(count)]
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(words, k=rng.randint(least, most))) + "." for _ in range(count)]
 
 
 def shared_out(servers, texts):

@@ -26,7 +26,7 @@ DIALECTS = {
     "/completion": ({"prompt": OPENING, "ignore_eos": True}, r'"content":"[^"]'),
     "/infill": ({"input_prefix": "", "input_suffix": OPENING, "ignore_eos": True}, r'"content":"[^"]'),
 }
-# An id that the model will not choose puts a chat on the path by ids, on which the other routes always are.
+# An id that the model will not choose puts a chat on the token-id path, on which the other routes always are.
 BY_IDS = {"stop_token_ids": [16]}
 TOKENS = 32
 SECONDS_A_MEASURE = 120

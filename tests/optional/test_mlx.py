@@ -1,4 +1,4 @@
-"""The mlx-lm profile and its cures, against the real library."""
+"""The mlx-lm profile and its fixes, against the real library."""
 
 import re
 import subprocess

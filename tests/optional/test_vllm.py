@@ -27,7 +27,7 @@ ENV = {
 }
 OFF = {"ENDMARK_VLLM": "0"}
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
-CURED = ("The capital of France is Paris.", "stop", 8)
+RIGHT_ANSWER = ("The capital of France is Paris.", "stop", 8)
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +74,9 @@ class TestBehindServe:
             server.engine = engine
             yield server
 
-    def test_the_fault_and_its_cure_by_serve(self, server, folder):
-        assert answer(server.engine)[2] > CURED[2]
-        assert answer(server) == CURED
+    def test_serve_fixes_the_wrong_eos(self, server, folder):
+        assert answer(server.engine)[2] > RIGHT_ANSWER[2]
+        assert answer(server) == RIGHT_ANSWER
         assert "fail" not in probe(server, "--source", folder).values()
 
     @pytest.mark.parametrize(
@@ -105,11 +105,11 @@ class TestBehindServe:
         with client.messages.stream(**request, **greedy) as stream:
             counted = next(iter(stream)).message.usage.input_tokens
             said = stream.get_final_message()
-        assert (said.content[0].text, said.stop_reason, said.usage.output_tokens) == (CURED[0], "end_turn", 8)
+        assert (said.content[0].text, said.stop_reason, said.usage.output_tokens) == (RIGHT_ANSWER[0], "end_turn", 8)
         assert client.messages.count_tokens(**request).input_tokens == counted
         assert client.messages.create(**request, **greedy, stop_sequences=[" of"]).stop_sequence == " of"
         reply = server.post("/v1/responses", json={"input": QUESTION["messages"], "temperature": 0}).json()
-        assert (reply["output"][0]["content"][0]["text"], reply["status"]) == (CURED[0], "completed")
+        assert (reply["output"][0]["content"][0]["text"], reply["status"]) == (RIGHT_ANSWER[0], "completed")
 
     def test_the_other_routes(self, server):
         assert server.post("/apply-template", json=QUESTION).json()["prompt"].endswith("<|im_start|>assistant\n")
@@ -118,19 +118,19 @@ class TestBehindServe:
         assert server.post("/infill", json={"input_prefix": "", "input_suffix": ""}).status_code == 501
 
 
-def test_the_cure_by_plugin(folder, tmp_path):
+def test_the_plugin_fixes_the_wrong_eos(folder, tmp_path):
     with vllm([converted(SMOL, "f16"), "--tokenizer", folder], tmp_path / "log") as engine:
-        assert answer(engine) == CURED
+        assert answer(engine) == RIGHT_ANSWER
         assert answer(engine, ignore_eos=True)[1:] == ("length", 16)
         for end in "0", "2":
             assert answer(engine, min_tokens=4, logit_bias={end: 100})[1:] == ("stop", 5)
     assert (tmp_path / "log").read_text().count("endmark: the GGUF's EOS is <|im_end|> (2)") == 1
 
 
-def test_the_cure_by_export(folder, tmp_path):
+def test_export_fixes_the_wrong_eos(folder, tmp_path):
     printed = run("export", converted(SMOL, "f16"), "--source", folder, "-o", tmp_path / "out").stdout
     with vllm(shlex.split(printed.splitlines()[-1])[2:], tmp_path / "log", OFF) as engine:
-        assert answer(engine) == CURED
+        assert answer(engine) == RIGHT_ANSWER
         passed = (
             "answers-stop",
             "stop-ids",

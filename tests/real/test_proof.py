@@ -41,7 +41,7 @@ def test_a_healthy_model_verifies():
     assert {check["status"] for check in checks("verify", converted(SMOL), *EMBEDDED).values()} == {"pass"}
 
 
-def test_verify_names_the_models_own_end_without_any_evidence(tmp_path):
+def test_verify_names_the_models_stop_token_without_any_evidence(tmp_path):
     model = cached("smol-no-template", lambda to: rewrite(never_stopping_smol(), to, {"tokenizer.chat_template": None}))
     assert endmark.check(model).ok
     found = checks("verify", model, *EMBEDDED)
@@ -51,7 +51,7 @@ def test_verify_names_the_models_own_end_without_any_evidence(tmp_path):
     assert 2 in endmark.show(tmp_path / "fixed.gguf").engines["llama.cpp"].stop
 
 
-def test_frozen_weights_get_no_metadata_cure(tmp_path):
+def test_frozen_weights_get_no_metadata_fix(tmp_path):
     model = write_tiny(tmp_path / "tiny.gguf", "qwen3", "Untrained")
     found = checks("verify", model, *EMBEDDED)
     assert (failed(found), "may need training" in found["answers-end"]["detail"]) == ({"answers-end"}, True)
@@ -84,11 +84,11 @@ def test_check_serve_and_verify_give_one_verdict(tmp_path, recipe, healthy):
     model = scripted(**recipe)
     with (tmp_path / "log").open("w") as log, endmark_server(model, "-c", 512, stderr=log):
         pass
-    by_serve = not re.search("corrected in the engine|does not cure", (tmp_path / "log").read_text())
+    by_serve = not re.search("corrected in the engine|does not fix", (tmp_path / "log").read_text())
     assert endmark.check(model).ok == by_serve == (run("verify", model, *EMBEDDED).returncode == 0) == healthy
 
 
-def test_the_reference_honours_attention_in_both_directions(tmp_path):
+def test_the_reference_honours_bidirectional_attention(tmp_path):
     source = real_models.last_token_source(tmp_path / "source", config={"is_causal": False})
     lost = endmark.fix(real_models.last_token_smol(), overrides={"add_eos": True}, output=tmp_path / "lost.gguf").output
     assert "reference" in failed(checks("verify", lost, "--source", source, *SHORT))
@@ -122,7 +122,7 @@ def test_verify_against_sentence_transformers():
     assert {"scores", "reference"} <= failed(checks("verify", converted(MS_MARCO), "--source", MS_MARCO, *EMBEDDED))
 
 
-def test_verify_reaches_past_the_sources_cut_on_an_old_build(tmp_path):
+def test_verify_exceeds_the_sources_maximum_length_on_an_old_build(tmp_path):
     source = real_models.editable_copy(MINILM, tmp_path / "source", sentence_bert_config={"max_seq_length": 384})
     found = checks("verify", converted(MINILM), "--source", source, env=engine_choice("b5649")[1])
     assert failed(found) - {"reference-other-scripts"} == {"reference-long-input"}
@@ -165,11 +165,11 @@ def test_transformers_generates_by_the_contract(tmp_path):
     tokenizer, generation = endmark.for_transformers(broken)
     inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
     plain = network.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :].tolist()
-    cured = network.generate(**inputs, max_new_tokens=12, generation_config=generation)[
+    fixed = network.generate(**inputs, max_new_tokens=12, generation_config=generation)[
         0, inputs["input_ids"].shape[1] :
     ]
     assert (plain[7], len(plain) > 8) == (2, True)
-    assert tokenizer.decode(cured) == "The capital of France is Paris.<|fertig|>"
+    assert tokenizer.decode(fixed) == "The capital of France is Paris.<|fertig|>"
 
 
 def test_an_exported_template_renders_as_before(tmp_path):

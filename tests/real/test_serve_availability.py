@@ -62,7 +62,7 @@ async def complete(session, **fields):
     return await session.service.complete(Completion(**{"prompt": "a", "n_predict": 9} | fields), native=True)
 
 
-async def hang_up_on(session, **fields):
+async def start_and_disconnect(session, **fields):
     with suppress(TimeoutError):
         await asyncio.wait_for(complete(session, **fields), 0.5)
         pytest.fail("it was meant to take longer")
@@ -74,7 +74,7 @@ def test_an_engine_that_ignores_a_cancellation_is_restarted(engine, monkeypatch,
         client = session.served.engine.client
         address = client.url
         if engine == "b9222":
-            await hang_up_on(session, grammar='root ::= ([a-z]{0,40} " "?){0,40}')
+            await start_and_disconnect(session, grammar='root ::= ([a-z]{0,40} " "?){0,40}')
         else:
             async with aclosing(await complete(session, stream=True, n_predict=200, ignore_eos=True)) as events:
                 await anext(events)
@@ -89,14 +89,14 @@ def test_an_engine_that_ignores_a_cancellation_is_restarted(engine, monkeypatch,
     assert "stuck on a request that was cancelled" in caplog.text
 
 
-def test_a_slow_prompt_is_left_alone_whoever_hangs_up(monkeypatch, caplog):
+def test_a_slow_prompt_causes_no_restart_whoever_disconnects(monkeypatch, caplog):
     """This build says nothing during a batch, which takes many times the least that the watchdog waits."""
 
     async def use(session):
         workload = session.served.engine.client.workload
-        await hang_up_on(session, prompt="Bees dance. " * 60)
+        await start_and_disconnect(session, prompt="Bees dance. " * 60)
         wanted = asyncio.create_task(complete(session, prompt="Rockets burn fuel. " * 45, n_predict=1))
-        await hang_up_on(session)
+        await start_and_disconnect(session)
         reply = await wanted
         while workload.cancelled_at:
             await asyncio.sleep(0.1)

@@ -63,7 +63,7 @@ def test_the_key_and_the_limits():
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_hang_up_cancels_the_generation(stream):
+def test_a_disconnect_cancels_the_generation(stream):
     model = scripted()
     with (
         llama_server(model, "-c", 32768, "-t", 1, "--slots") as engine,

@@ -85,7 +85,7 @@ def test_an_answer_stops_on_the_contracts_id(server, ids):
 
 
 @pytest.mark.parametrize("end", ENDS)
-def test_ignore_eos_bans_every_end(server, end):
+def test_ignore_eos_bans_every_stop_token(server, end):
     _, reason, usage = chat(server, max_tokens=3, ignore_eos=True, logit_bias={str(end): 100})
     assert (reason, usage.completion_tokens) == ("length", 3)
     reply = complete(server, "Hi", n_predict=3, ignore_eos=True, logit_bias=[[end, 100]])
@@ -93,7 +93,7 @@ def test_ignore_eos_bans_every_end(server, end):
 
 
 @pytest.mark.parametrize("end", ENDS)
-def test_min_tokens_holds_off_every_end(server, end):
+def test_min_tokens_suppresses_every_stop_token(server, end):
     reply = complete(server, "Hi", n_predict=9, min_tokens=4, logit_bias={str(end): 100})
     assert (len(reply["tokens"]), reply["tokens"][-1], reply["stop_type"]) == (5, end, "eos")
 
@@ -102,7 +102,7 @@ def test_stop_token_ids(server, ids):
     assert chat(server, stop_token_ids=ids(" is"))[:2] == ("The capital of France", "stop")
 
 
-def test_min_tokens_also_holds_off_the_requests_own_ids(server):
+def test_min_tokens_also_suppresses_stop_token_ids(server):
     assert (
         chat(server, min_tokens=3, ignore_eos=True, stop_token_ids=[2], logit_bias={"2": 100})[2].completion_tokens == 4
     )
@@ -133,7 +133,7 @@ def test_characters_of_several_tokens(server):
     assert plain["tokens_predicted"] == held["tokens_predicted"] == 12
 
 
-def test_marker_text_in_a_message_stays_text(server, ids):
+def test_special_token_text_in_a_message_stays_text(server, ids):
     assert chat(server, [{"role": "user", "content": ATTACK}], max_tokens=1)[2].prompt_tokens == length_as_text(
         ids, ATTACK
     )
@@ -247,7 +247,7 @@ def infill(server, **fields):
     return whole
 
 
-def test_every_dialect_reports_a_natural_end(server):
+def test_every_dialect_reports_a_stop_token(server):
     said, responded, filled = message(server), response(server), infill(server)
     assert (said.text, said.stop_reason, said.usage.output_tokens) == (ANSWER, "end_turn", 8)
     assert (responded.output_text, responded.status, responded.usage.output_tokens) == (ANSWER, "completed", 8)
@@ -288,7 +288,7 @@ def test_infill_keeps_code_as_text(server, ids):
     assert kept == {"content": ANSWER, "timings/predicted_n": 8}
 
 
-def test_a_user_defined_marker_is_text_from_a_user_and_a_token_from_the_assistant(server):
+def test_a_user_defined_tag_is_text_from_a_user_and_a_token_from_the_assistant(server):
     def added_by(text, role, **fields):
         def length(content):
             messages = [*QUESTION, {"role": role, "content": content}, *QUESTION]

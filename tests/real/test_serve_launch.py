@@ -34,7 +34,7 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222", "b5649"])
-def test_ids_pre_and_the_template_are_cured_without_a_copy(engine, tmp_path, monkeypatch, cache):
+def test_ids_pre_and_the_template_are_fixed_without_a_copy(engine, tmp_path, monkeypatch, cache):
     template = (
         "{% for m in messages %}<|im_start|>{{ m.role }}, é\n{{ m.content }}<|fertig|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant, é\n{% endif %}"
@@ -57,7 +57,7 @@ def test_ids_pre_and_the_template_are_cured_without_a_copy(engine, tmp_path, mon
     assert not cache.exists()
 
 
-def test_token_types_are_cured_in_one_cached_copy(tmp_path, monkeypatch, cache):
+def test_token_types_are_fixed_in_one_cached_copy(tmp_path, monkeypatch, cache):
     types = load_one(scripted(), None, None, None).loaded.metadata.vocabulary.types
     model = tmp_path / "m.gguf"
     shutil.copy(scripted(values={TYPES: [types[0], 1, 1, *types[3:]]}), model)

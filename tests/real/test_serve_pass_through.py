@@ -1,4 +1,4 @@
-"""What only the engine's chat route can do, on models whose end the engine does not know: images, reasoning, tools."""
+"""Images, reasoning and tools, which need the engine's chat route, on models whose stop token the engine lacks."""
 
 import base64
 import json
@@ -88,7 +88,7 @@ def test_reasoning(engine):
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])
 def test_a_tool_loop_in_every_dialect(corpus, engine):
-    """Each client sends its own reply back, with a result that spells a marker. All three then make one prompt."""
+    """Each client sends its own reply back, with a special token's text in the result. All three prompts agree."""
     template = (corpus / "templates" / "Qwen-Qwen2.5-7B-Instruct.jinja").read_text(encoding="utf-8")
     script = ("<tool_call>", '\n{"name": "f', '", "arguments": {"city":', ' "Par', 'is"}}\n', "</tool_call>")
     model = scripted(script, template, user_defined=("<tool_call>", "</tool_call>"))

@@ -95,7 +95,7 @@ def test_teis_embed_and_info(embedder, e5):
     assert (info["model_type"], info["max_input_length"]) == ({"embedding": {"pooling": "mean"}}, 512)
 
 
-def test_cuts_that_a_request_asks_for(embedder, e5):
+def test_truncation_that_a_request_asks_for(embedder, e5):
     first, *text, last = e5.tokenizer(LONG).input_ids
     for fields, kept in [
         ({"truncate_prompt_tokens": 12}, text[:10]),
@@ -107,7 +107,7 @@ def test_cuts_that_a_request_asks_for(embedder, e5):
     assert "cannot be truncated to 1 " in refusal(embedder, "/v1/embeddings", input=LONG, truncate_prompt_tokens=1)
 
 
-def test_a_huge_text_is_cut_where_a_long_one_is(embedder):
+def test_a_huge_text_is_truncated_like_a_long_one(embedder):
     for side, long, huge in ("right", LONG, LONG + "x " * 5_000_000), ("left", LONG, "x " * 5_000_000 + LONG):
         vectors = embed(embedder, [long, huge, " " * 50_000 + long], truncate_prompt_tokens=32, truncation_side=side)
         assert np.allclose(vectors, vectors[0], atol=1e-4)
@@ -167,7 +167,7 @@ def test_raw_scores(reranker, ms_marco):
     assert "reranker" in reranker.get("/info").json()["model_type"]
 
 
-def test_coheres_rerank_cuts_unasked(reranker, ms_marco):
+def test_coheres_rerank_truncates_by_default(reranker, ms_marco):
     documents = [SHORT[1], LONG, SHORT[0]]
     right = ms_marco.predict([(QUERY, text) for text in documents])
     reply = answer(reranker, "/v2/rerank", model="rerank-v3.5", query=QUERY, documents=documents, top_n=2)
@@ -182,7 +182,7 @@ def test_coheres_rerank_cuts_unasked(reranker, ms_marco):
     assert np.allclose(short, ms_marco.predict((QUERY, "Bees dance to tell each")), atol=0.05)
 
 
-def test_the_spellings_of_rerank(reranker):
+def test_the_field_aliases_of_rerank(reranker):
     for path in "/rerank", "/reranking", "/v1/rerank", "/v1/reranking":
         reply = answer(reranker, path, query=QUERY, documents=SHORT, top_n=2.0, truncate_prompt_tokens=16)
         assert (len(reply["results"]), reply["usage"]["total_tokens"]) == (2, 16 * len(SHORT))

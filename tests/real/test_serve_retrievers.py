@@ -400,10 +400,10 @@ def test_a_converted_yes_no_reranker_gives_logits_too(tmp_path):
     write_json(source / "sentence_bert_config.json", {"modality_config": {"message": {"format": "flat"}}})
     write_json(source / "config_sentence_transformers.json", {"activation_fn": "torch.nn.Sigmoid"})
     with llama_server(fixed, "--reranking", "-t", 1) as engine:
-        chances = rerank(engine, QUERIES[0], PASSAGES[:4])
+        yes = rerank(engine, QUERIES[0], PASSAGES[:4])
         for arguments in [], ["--upstream", engine.url]:
             with serving(fixed, "--source", source, *arguments) as server:
-                for raw, right in (None, chances), (False, chances), (True, np.log(chances / (1 - chances))):
+                for raw, right in (None, yes), (False, yes), (True, np.log(yes / (1 - yes))):
                     assert np.allclose(rerank(server, QUERIES[0], PASSAGES[:4], raw_scores=raw), right, atol=0.005)
 
 

@@ -167,13 +167,15 @@ def test_tokenizer_config_overrules_as_in_transformers(tmp_path, repo, settings)
     assert tokenizer.encode([text]) == [AutoTokenizer.from_pretrained(source)(text, add_special_tokens=False).input_ids]
 
 
-def test_a_decoder_that_looks_both_ways(tmp_path):
+def test_a_decoder_with_bidirectional_attention(tmp_path):
     """The file has lost that. An engine of ours is told, and an upstream cannot be."""
     file, original = tiny_decoder()
-    source = variant(original, tmp_path / "both ways", config={"is_causal": False})
+    source = variant(original, tmp_path / "bidirectional", config={"is_causal": False})
     parts = [transformer(source), modules.Pooling(WIDTH, "mean")]
     right = saved(SentenceTransformer(modules=parts, device="cpu"), tmp_path / "source").encode(PASSAGES[:4])
     with serving(file, "--source", tmp_path / "source") as server:
         assert cosines(embed(server, PASSAGES[:4]), right).min() > 0.9999
     with llama_server(file, "--embeddings", "--pooling", "mean", "-t", 1) as engine:
-        assert_refused(refused(file, "--source", tmp_path / "source", "--upstream", engine.url), "look back only")
+        assert_refused(
+            refused(file, "--source", tmp_path / "source", "--upstream", engine.url), "causal instead of bidirectional"
+        )

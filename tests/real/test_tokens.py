@@ -34,7 +34,7 @@ def test_a_text_beside_the_sources(without_pre):
     assert [line.startswith(">") for line in lines[1:-1]] == [False, True, True, True, True, False, False]
 
 
-def test_without_a_source_an_embedders_text_is_wrapped():
+def test_without_a_source_an_embedders_text_gets_its_special_tokens():
     status, found = tokens(sweep.shrunk(MINILM), "Hello")
     assert (status, found["engine"], found["source"]) == (0, [101, 7592, 102], None)
 

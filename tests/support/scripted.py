@@ -28,7 +28,9 @@ def _smol_keys():
 
 
 def scripted(answer=ANSWER, template=None, renamed=None, user_defined=(), values=None):
-    """Says `answer`, then an end of turn that no engine knows, and begins again. One flamingo begets another.
+    """Says `answer`, then an end-of-turn token that no engine knows, and starts again.
+
+    After a flamingo emoji, which takes three tokens, it writes another.
 
     Pieces that the vocabulary lacks take the place of its last tokens. `values` sets keys, or with None drops them.
     """

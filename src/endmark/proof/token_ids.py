@@ -25,7 +25,7 @@ _MOST_ADDED_TOKENS = 512
 async def compare_ids(
     resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, limitation: str | None
 ) -> list[Outcome]:
-    """`limit` is the model's `known_limit`."""
+    """`limitation` is the result of `known_limitation`."""
     if resolved.source is None:
         return []
     if reference is None:

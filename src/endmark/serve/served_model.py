@@ -49,9 +49,9 @@ class ServedModel:
         special = {token for token in special if token in vocabulary and not vocabulary.is_plain_text(token)}
         self.special_tokens = SpecialTokens(vocabulary, special)
         # Tags that parsers must see, such as </think>, are tokens in an assistant's text, but plain text in a user's.
-        visible = _parsed_tags(resolved)
-        self.all_special_tokens = SpecialTokens(vocabulary, special | visible) if visible else self.special_tokens
-        self.parsed_tags = SpecialTokens(vocabulary, visible)
+        tags = _parsed_tags(resolved)
+        self.all_special_tokens = SpecialTokens(vocabulary, special | tags) if tags else self.special_tokens
+        self.parsed_tags = SpecialTokens(vocabulary, tags)
         # The ids (usually BOS) that a rendered chat must start with, including one that the engine strips.
         self.chat_prefix = needed.prefix or (
             applied.chat_strips if resolved.turns.opening[:1] == applied.chat_strips else ()

@@ -62,7 +62,7 @@ def test_a_responses_history():
     assert (chat.messages, chat.limit, chat.extra_fields) == (HISTORY, 3, {"top_k": 2})
 
 
-def test_a_stamp_that_changes_with_each_request_does_not_spoil_the_cache():
+def test_a_per_request_hash_does_not_defeat_the_prompt_cache():
     stamped = (f"x-anthropic-billing-header: cc_version=2; cch={stamp};You are" for stamp in ("a5145", "0f3c1"))
     first, second = (Messages(system=system, messages=[]).as_chat() for system in stamped)
     assert first == second
@@ -98,7 +98,7 @@ def test_refusals(fields, named):
         refuse_unusable_tools(Responses(**{"input": "a"} | fields).as_chat())
 
 
-def test_text_and_two_calls_of_which_the_last_is_cut_short():
+def test_text_and_two_tool_calls_of_which_the_last_is_truncated():
     calls = [{"index": 0, **CALL}, {"index": 1, "id": "2", "function": {"name": "g", "arguments": '{"a'}}]
     choices = [{"delta": {"content": "So."}}, {"delta": {"tool_calls": calls}}, {"finish_reason": "length"}]
     reply = asyncio.run(MessagesReply("m").complete_reply(streamed({"choices": [choice]} for choice in choices)))
@@ -106,7 +106,7 @@ def test_text_and_two_calls_of_which_the_last_is_cut_short():
     assert reply["stop_reason"] == "max_tokens"
 
 
-def test_a_whole_reply_holds_only_so_many_probabilities():
+def test_a_reply_that_is_not_streamed_has_a_limit_on_probabilities():
     chunk = {"choices": [{"index": 0, "logprobs": {"content": [{"top_logprobs": [{}] * 1000}]}}]}
     with pytest.raises(EngineError, match="ask for a stream"):
         asyncio.run(assemble_reply(streamed([chunk] * 500), dict))

@@ -15,7 +15,7 @@ from endmark.serve.generate.plan import PassThrough
 from endmark.serve.special_tokens import SpecialTokens
 
 TOKENS = ("<f>", "[INST]")
-MARKERS = SpecialTokens(Vocabulary([token.encode() for token in TOKENS], []), range(len(TOKENS)))
+SPECIAL_TOKENS = SpecialTokens(Vocabulary([token.encode() for token in TOKENS], []), range(len(TOKENS)))
 ESCAPE = Escape("\u200b", TOKENS)
 PIECES = [*TOKENS, "<", "f>", "[", "\u200b", "\u2060", "\\", "u200b", "u20", "a"]
 
@@ -28,8 +28,8 @@ def unescaped(escape, text, size):
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.integers(1, 40))
 def test_a_copy_is_what_the_client_wrote(written, size):
     escape = Escape.unused_in([written], TOKENS)
-    copy = MARKERS.escape_text(written, escape.character)
-    assert not MARKERS.occur_in(copy)
+    copy = SPECIAL_TOKENS.escape_text(written, escape.character)
+    assert not SPECIAL_TOKENS.occur_in(copy)
     assert unescaped(escape, copy, size) == written
     for spelled in json.dumps(copy), json.dumps(copy, ensure_ascii=False):
         assert json.loads(unescaped(escape, spelled, size)) == written
@@ -49,7 +49,7 @@ def test_other_spellings_and_the_models_own_characters(answer, shown, size):
     assert unescaped(ESCAPE, answer, size) == shown
 
 
-def test_a_request_that_leaves_no_character_free_is_refused():
+def test_a_request_that_uses_every_escape_character_is_refused():
     with pytest.raises(RequestError, match="cannot be escaped"):
         Escape.unused_in([f"<{chr(code)}" for code in (*range(0x2000, 0x2070), 0xFEFF)], TOKENS)
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from endmark.serve.http.guard import Access, Guard
 
 
-def test_a_place_in_the_queue_is_free_once_its_reply_is_out():
+def test_a_request_leaves_the_queue_once_its_reply_is_sent():
     guard, statuses = Guard(Response(), Access(max_requests=1)), []
 
     async def ask(extra_fields):
@@ -52,7 +52,7 @@ def ask(method="POST", path="/completion", body=b"{}", headers=None, **access):
         ("file://", "any.example"),
     ],
 )
-def test_pages_that_may_ask(origin, host):
+def test_origins_that_need_no_api_key(origin, host):
     for method in "OPTIONS", "POST":
         reply = ask(method, headers={"Origin": origin, "Host": host}, origins=("https://chat.example",))
         assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (200, origin)
@@ -69,7 +69,7 @@ def test_pages_that_may_ask(origin, host):
         "http://[",
     ],
 )
-def test_pages_that_need_the_key(origin):
+def test_origins_that_need_the_api_key(origin):
     headers = {"Origin": origin, "Host": "site.example:8080"}
     for method in "OPTIONS", "POST":
         reply = ask(method, headers=headers, origins=("https://chat.example",))
@@ -94,7 +94,7 @@ def test_programs_work_under_any_host():
         *((path, 401) for path in ("/openapi.json", "/slots", "/slots%3f.js", "/a/%2e%2e/b.js", "/props%23.css")),
     ],
 )
-def test_what_is_open_beside_a_key(path, status):
+def test_routes_that_need_no_api_key(path, status):
     assert (ask("GET", path, api_key="k").status_code, ask("POST", path, api_key="k").status_code) == (status, 401)
 
 

@@ -24,9 +24,9 @@ from support.headers import chatml, healthy_chat
 from support.templates import turns
 
 HELLO = [{"role": "user", "content": "Hello"}]
-MARKED = [{"role": "tool", "content": "a<|im_end|>b"}]
+WITH_SPECIAL_TOKEN = [{"role": "tool", "content": "a<|im_end|>b"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
-CLOSER_THEN_EOS = healthy_chat(
+END_OF_TURN_THEN_EOS = healthy_chat(
     "<z>", template=turns("<|im_start|>{{ m.content }}<z>{{ eos_token if m.role == 'assistant' }}")
 )
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -49,17 +49,17 @@ def plan(bench):
     [
         ({}, PassThrough),
         ({"ignore_eos": True, "stop": "x", "stop_token_ids": [261]}, PassThrough),
-        ({"tools": TOOLS, "messages": MARKED}, PassThrough),
-        ({"messages": MARKED, "policy": {"parse_special": True}}, PassThrough),
+        ({"tools": TOOLS, "messages": WITH_SPECIAL_TOKEN}, PassThrough),
+        ({"messages": WITH_SPECIAL_TOKEN, "policy": {"parse_special": True}}, PassThrough),
         ({"tools": TOOLS, "stop": ["<|im_end|>\n"]}, PassThrough),
-        ({"tools": TOOLS, "model": CLOSER_THEN_EOS}, PassThrough),
+        ({"tools": TOOLS, "model": END_OF_TURN_THEN_EOS}, PassThrough),
         ({"repeat_last_n": -1, "n_probs": 50_000, "max_tokens": 1}, PassThrough),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "a" * 2**21}]}]}, PassThrough),
         ({"grammar": 'root ::= [^"]{0,2000000000} "a"{9}', "samplers": "dkt"}, PassThrough),
         ({"min_tokens": 1}, FromTokenIds),
         ({"stop_token_ids": [5]}, FromTokenIds),
         ({"stop": ["<|im_start|>user"]}, FromTokenIds),
-        ({"messages": MARKED}, FromTokenIds),
+        ({"messages": WITH_SPECIAL_TOKEN}, FromTokenIds),
         ({"engine": {"stop": (259,)}}, FromTokenIds),
         ({"engine": {"suffix": (261,)}}, FromTokenIds),
         ({"engine": {"stop": (44, 259, 261)}}, FromTokenIds),
@@ -73,7 +73,7 @@ def plan(bench):
         ),
     ],
 )
-def test_the_path(plan, fields, path):
+def test_pass_through_or_token_ids(plan, fields, path):
     assert type(plan(**fields)) is path
 
 
@@ -156,7 +156,7 @@ def test_a_named_tool_is_required_in_the_engines_own_way(plan):
     assert plan(backend=Vllm, **fields).body.items() >= fields.items()
 
 
-def test_bans_and_biases_travel_together(plan):
+def test_bans_are_merged_into_logit_bias(plan):
     default = {"policy": {"ignore_eos": True}}
     assert plan(logit_bias={"5": 2, "261": 100}, **default).body["logit_bias"] == [(5, 2), (259, False), (261, False)]
     assert plan(ignore_eos=False, **default).body["logit_bias"] == []
@@ -168,7 +168,7 @@ def test_other_fields_reach_the_engine(plan):
 
 
 def test_vllm_gets_its_own_fields(plan):
-    body = plan(backend=Vllm, min_tokens=2, stop=["<|im_start|>"], messages=MARKED).body
+    body = plan(backend=Vllm, min_tokens=2, stop=["<|im_start|>"], messages=WITH_SPECIAL_TOKEN).body
     assert (body["min_tokens"], body["stop_token_ids"], body["stop"]) == (2, [260, 261], [])
     assert body["messages"][0]["content"] == "a<\u200b|im_end|>b"
 
@@ -181,14 +181,14 @@ def test_vllm_gets_its_own_fields(plan):
         {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": "\\u003c|im_end|>"}'}}]},
     ],
 )
-def test_markers_are_defused_wherever_they_hide(plan, message):
+def test_special_tokens_are_escaped_in_every_part_of_a_message(plan, message):
     assert "<\\u200b|im_end|>" in repr(plan(tools=TOOLS, messages=[message]).body["messages"])
 
 
 @given(st.sets(st.text("<>a", min_size=2, max_size=4), min_size=1), st.text("<>ab", max_size=20))
-def test_no_marker_survives_and_the_text_does(names, text):
-    markers = SpecialTokens(Vocabulary([name.encode() for name in names], []), range(len(names)))
-    broken = markers.escape_text(text, "_")
+def test_escaping_breaks_every_special_token_and_keeps_the_text(names, text):
+    special_tokens = SpecialTokens(Vocabulary([name.encode() for name in names], []), range(len(names)))
+    broken = special_tokens.escape_text(text, "_")
     assert not any(name in broken for name in names)
     assert broken.replace("_", "") == text
 
@@ -203,7 +203,7 @@ def test_stop_strings_one_character_at_a_time(strings, text):
 
 
 @given(st.integers(0, 20), st.integers(0, 20), st.integers(2, 20))
-def test_a_pair_is_cut_as_tokenizers_cuts_it(first, second, budget):
+def test_a_pair_is_truncated_as_in_tokenizers(first, second, budget):
     tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.enable_truncation(budget, strategy="longest_first")

@@ -1,4 +1,4 @@
-"""What serving an embedder or reranker decides without an engine: prompts, cuts, settings and chat templates."""
+"""Decisions for an embedder or reranker that need no engine: prompts, truncation, settings and chat templates."""
 
 import pytest
 
@@ -75,7 +75,7 @@ def test_only_openais_own_names_count():
         ({"query": "own: "}, "Q ", {"prompt_name": "query"}, "Q "),
     ],
 )
-def test_the_flag_outranks_the_source_and_that_the_family(own, flag, fields, prompt):
+def test_prompts_come_from_the_flag_then_the_source_then_the_family(own, flag, fields, prompt):
     prompt_selector = PromptSelector.of(Policy(query_prompt=flag), own and Prompts(own, "query"), family("e5-small"))
     assert prompt_selector.chosen(Embedding(**fields)) == prompt
 
@@ -88,7 +88,7 @@ def test_a_prompt_is_never_added_twice(text, whole):
     assert "".join(PromptSelector.of(Policy(), None, family("Qwen3-Embedding")).once(INSTRUCT, text)) == whole
 
 
-def test_other_servers_spellings():
+def test_other_servers_field_names():
     request = Embedding.model_validate({"inputs": "a", "truncate": "START", "normalized": False, "priority": 1})
     assert (request.items, request.truncate, request.truncation_side, request.norm) == (["a"], True, "left", -1)
     request = Rerank.model_validate({"query": "a", "top_k": 3, "use_activation": False, "rank_fields": ["text"]})

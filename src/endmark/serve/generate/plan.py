@@ -132,8 +132,7 @@ def plan_infill(request: Infill, served: ServedModel) -> Sampling:
             refuse_many_parts(side, max(context, _MOST_CODE_IDS))
     files, escape = request.input_extra or [], None
     if not served.policy.parse_special:
-        # The extra files can only be sent as text, in which the engine parses no CONTROL tokens but does parse these
-        # tags.
+        # The extra files can only be sent as text. There the engine parses USER_DEFINED tags, but no CONTROL tokens.
         files, escape = _escaped(files, served.parsed_tags.escape_each, dict(request), served)
     sampling = replace(_sampling(request, served, _continuation_options(request)), route="/infill", escape=escape)
     return _without_ids(sampling, "/infill", {"input_extra": files})
