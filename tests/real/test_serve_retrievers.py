@@ -251,7 +251,7 @@ def test_layers_that_cannot_be_applied_are_refused(tmp_path):
     assert_refused(refused(*per_token), "Dense module on each token")
     three = [modules.Pooling(384), modules.Dense(384, 3, module_output_name="scores")]
     CrossEncoder(modules=[modules.Transformer(str(snapshot(MINILM))), *three]).save(str(tmp_path / "labels"))
-    assert_refused(refused(*per_token[:-1], tmp_path / "labels"), "gives 3 labels")
+    assert_refused(refused(*per_token[:-1], tmp_path / "labels"), "has 3 labels")
     with llama_server(converted(MINILM), "--embeddings", "-t", 1, build="b5649") as engine:
         result = refused(*save("dense", modules.Pooling(384), modules.Dense(384, 8)), "--upstream", engine.url)
     assert (result.returncode, "vectors would be wrong" in result.stderr) == (2, True)
