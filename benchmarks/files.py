@@ -102,7 +102,7 @@ def checking(folder):
         costs = in_turns(45, *(partial(once, command) for command in commands))
         cpu = [{number: cost.cpu for number, cost in each.items()} for each in costs]
         result = f"{ratio(cpu, 1)}; {shown(median_cost(each[1] for each in costs))}"
-        row(f"`check` / `llama-tokenize`, CPU, {form}", result, "0.6, 80 MB")
+        row(f"`check` / `llama-tokenize`, CPU, {form}", result, "0.7, 80 MB")
 
 
 def growing(folder):

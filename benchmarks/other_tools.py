@@ -9,7 +9,7 @@ from pathlib import Path
 from measure import ENDMARK, once, side_by_side
 
 import endmark
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.values import int32_array, string, uint32
 from endmark.formats.gguf.writer import encode_header
 from support.headers import NORMAL, chatml
@@ -27,8 +27,8 @@ def write(path, template=None, **values):
     """Qwen 2's vocabulary as a healthy ChatML model, but for what is given. An empty template is left out."""
     template = chatml() if template is None else template
     values = {"eos_token_id": uint32(END)} | values
-    edits = [Edit(f"tokenizer.ggml.{name}", value, "") for name, value in values.items()]
-    edits.append(Edit("tokenizer.chat_template", string(template) if template else None, ""))
+    edits = [Patch(f"tokenizer.ggml.{name}", value, "") for name, value in values.items()]
+    edits.append(Patch("tokenizer.chat_template", string(template) if template else None, ""))
     path.write_bytes(b"".join(encode_header(QWEN.header, edits)))
     return path
 
@@ -40,9 +40,9 @@ def faults():
     return {
         "The turn ends on a token that does not stop": unknown_end,
         "The EOS id is past the vocabulary": {"eos_token_id": uint32(1_000_000)},
-        "A turn marker is typed as text": {"token_type": int32_array(types)},
+        "An end-of-turn token is typed as text": {"token_type": int32_array(types)},
         "No `pre`": {"pre": None},
-        "Merges cut to a third": {"merges": strings(QWEN["merges"].data.items[:50_000])},
+        "Merges truncated to a third": {"merges": strings(QWEN["merges"].data.items[:50_000])},
         "No template": {"template": ""},
         "The template does not parse": {"template": chatml() + "{% if %}"},
         "Llama 3's template": {"template": (TEMPLATES / "meta-llama-Llama-3.1-8B-Instruct.jinja").read_text()},

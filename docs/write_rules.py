@@ -8,9 +8,9 @@ from endmark.checks.catalogue import RULES
 INTRODUCTION = """\
 # Rules
 
-A fault in a chosen engine is an `error`. A fault only in another engine is a `warning`, and so is a doubt,
+A fault in a chosen engine is an `error`. A fault only in another engine is a `warning`, and so is an uncertain one,
 which is never repaired automatically. The rest is a `note`. A limit that an engine has for every model is
-reported only when that engine is chosen. Older builds of llama.cpp, mlx-lm and SGLang are looked at only when
+reported only when that engine is chosen. Older builds of llama.cpp, mlx-lm and SGLang are checked only when
 chosen, and so are vLLM and transformers for a GGUF embedder or reranker.
 
 For a source folder, the rules run for the engines that read one, and on the header that the converter would

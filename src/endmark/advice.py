@@ -23,24 +23,20 @@ class Command:
         return f"`{' '.join((self.name, *self.arguments))}`"
 
 
-class Advice:
-    """`Advice("to get the original back, run ", Command("undo"))`."""
+class Advice(str):
+    """`Advice("to get the original back, run ", Command("undo"))`.
 
-    def __init__(self, *parts: "str | Command | Advice") -> None:
+    It is the sentence as a string, and keeps its `parts` too. Join two with `Advice(a, b)`, as `+` would lose those.
+    """
+
+    parts: tuple[str | Command, ...]
+
+    def __new__(cls, *parts: str | Command) -> "Advice":
         flat = (each for part in parts for each in (part.parts if isinstance(part, Advice) else (part,)))
-        self.parts: tuple[str | Command, ...] = tuple(printable(p) if isinstance(p, str) else p for p in flat if p)
-
-    def __str__(self) -> str:
-        return "".join(map(str, self.parts))
-
-    def __bool__(self) -> bool:
-        return bool(self.parts)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Advice) and str(self) == str(other)
-
-    def __hash__(self) -> int:
-        return hash(str(self))
+        kept = tuple(printable(part) if isinstance(part, str) else part for part in flat)
+        advice = super().__new__(cls, "".join(map(str, kept)))
+        advice.parts = kept
+        return advice
 
     def as_hints(self) -> "Advice":
         """For commands that are meant for another model than the one that the user named."""

@@ -6,7 +6,7 @@ from endmark.advice import Advice, Command
 class EndmarkError(Exception):
     """The input or the call is unusable. The message is one printable line that names the cause."""
 
-    def __init__(self, *message: str | Command | Advice) -> None:
+    def __init__(self, *message: str | Command) -> None:
         self.message = Advice(*message)
         super().__init__(str(self.message))
 
@@ -16,7 +16,7 @@ class ModelError(EndmarkError):
 
 
 class NotAModel(ModelError):
-    """A sound GGUF that has no token contract, such as a projector."""
+    """A valid GGUF that has no token contract, such as a projector."""
 
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(f"{name}: {cause}")
@@ -28,13 +28,13 @@ class FileChanged(ModelError):
 
 
 class RepairInterrupted(ModelError):
-    """A repair in place has begun and not ended."""
+    """A repair in place began and did not finish."""
 
     cause = "a repair in place was interrupted, or is under way"
-    cure = "`endmark fix --in-place` finishes it, and `endmark undo` gives back the original"
+    advice = Advice(Command("fix", "--in-place"), " finishes it, and ", Command("undo"), " restores the original")
 
     def __init__(self, name: str) -> None:
-        super().__init__(f"{name}: {self.cause}; {self.cure}")
+        super().__init__(f"{name}: {self.cause}; ", self.advice)
 
 
 class EngineFailed(ModelError):
@@ -42,7 +42,7 @@ class EngineFailed(ModelError):
 
 
 class InPlaceRefused(EndmarkError):
-    """Changing this file or folder where it lies would do harm. A copy can be repaired."""
+    """Changing this file or folder in place would do harm. A copy can be repaired."""
 
 
 class OllamaBlob(InPlaceRefused):
@@ -67,7 +67,7 @@ class WrongResults(UsageError):
     """A model would run, and give other vectors or scores than it should."""
 
     def __init__(self, results: str, cause: str) -> None:
-        super().__init__(f"{results} would be wrong: {cause}")
+        super().__init__(f"{results} would be wrong: ", cause)
 
 
 class WriteError(EndmarkError):

@@ -15,7 +15,7 @@ from support import sweep
 from support.bench import found
 from support.command import run
 from support.real_models import MINILM, SMOL, SMOL_VLM, editable_copy, snapshot
-from support.spoiling import Original
+from support.spoiling import Original, strings
 from support.tokenizing import token_ids
 
 CHAT = [{"role": "user", "content": "Count to 12."}]
@@ -55,6 +55,19 @@ def test_the_base_model_repairs_a_gguf_that_followed_a_damaged_source(tmp_path):
     harmed = Original(sweep.shrunk(SMOL)).write(tmp_path / "harmed.gguf", pre=string("gpt-2"))
     fixed = endmark.fix(harmed, source=snapshot(SMOL), output=tmp_path / "fixed.gguf").output
     assert token_ids(fixed, TEXTS) == ids_of(snapshot(SMOL))
+
+
+def test_truncated_merges_in_transformers(tmp_path):
+    def ids_in_transformers(path):
+        return AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name).encode("committee")
+
+    original, options = Original(sweep.shrunk(SMOL)), {"source": snapshot(SMOL), "engines": ["transformers"]}
+    truncated = original.write(tmp_path / "truncated.gguf", merges=strings(list(original["merges"].data)[:2000]))
+    repair = endmark.fix(truncated, output=tmp_path / "fixed.gguf", **options)
+    assert (found(repair.before, "error"), repair.after.ok) == ({"tokenizer-merges": "error"}, True)
+    right = AutoTokenizer.from_pretrained(snapshot(SMOL)).encode("committee")
+    assert [ids_in_transformers(path) == right for path in (truncated, repair.output)] == [False, True]
+    assert [each.check for each in repair.after.skipped] == ["transformers"]
 
 
 def test_a_byte_level_vocabulary_under_metaspace(tmp_path):

@@ -26,7 +26,7 @@ MESSAGES = {
     "T": {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": "a-result"},
 }
 ORDINARY = ("U", "P", "SU", "SUAV", "UCT", "SUCTAV")
-OF_AGENTS = ("UALV", "SUALV", "UV", "SUL", "UALP", "UP")
+AGENT_CHATS = ("UALV", "SUALV", "UV", "SUL", "UALP", "UP")
 
 
 def serving(model):
@@ -68,9 +68,9 @@ def test_lenient_for_every_public_template_that_needs_it(bench, corpus):
         if not starts(model):
             too_new.append(name)
             continue
-        before, after = prompts(model, ORDINARY), prompts(repair.output, ORDINARY + OF_AGENTS)
+        before, after = prompts(model, ORDINARY), prompts(repair.output, ORDINARY + AGENT_CHATS)
         assert {chat: after[chat] for chat in ORDINARY} == before, name
-        for chat in OF_AGENTS:
+        for chat in AGENT_CHATS:
             texts = [MESSAGES[key]["content"] if key != "P" else "user-in-parts" for key in chat]
             assert [text for text in texts if text not in (after[chat] or "")] == [], (name, chat)
         cured.append(name)

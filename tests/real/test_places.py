@@ -13,7 +13,7 @@ from gguf import GGUFValueType as T
 import endmark
 from endmark.formats.template.probes import probes
 from endmark.formats.template.render import render_go_probes
-from endmark.locate.records import record_path
+from endmark.locate.record_paths import record_path
 from support.command import ENDMARK, assert_refused, run
 from support.engines import CACHE, llama_cpp, llama_server, ollama
 from support.headers import never_stops

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import endmark
+from endmark.formats.template import probes
 from endmark.formats.template.render import render_probes
 from support.headers import CONTROL, USER_DEFINED, Model
 from support.real_models import llama_cpp_sources
@@ -49,7 +50,11 @@ DECOYS += ["<|END_OF_TURN_TOKEN|>", "<|flush|>", "<|end_of_answer|>", "<|reserve
 def model_of(template, tag_type):
     """Its tokens are what the template spells or renders, and the decoys. Their shape alone decides their type."""
     rendered = "".join(render_probes({"default": template}).outputs.values())
-    markers = {*DECOYS, *SPELLED.findall(template), *(text for text in SPELLED.findall(rendered) if "EMK" not in text)}
+    markers = {
+        *DECOYS,
+        *SPELLED.findall(template),
+        *(text for text in SPELLED.findall(rendered) if text not in (probes.BOS, probes.EOS, probes.SEP)),
+    }
     tokens = [(text, tag_type if re.fullmatch(r"</?[a-z_]+>", text) else CONTROL) for text in sorted(markers)]
     return Model(*tokens, "<|some-bos|>", EOS, bos="<|some-bos|>", eos=EOS, template=template)
 

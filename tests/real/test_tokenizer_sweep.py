@@ -27,7 +27,7 @@ def name_of(path):
 
 
 @pytest.mark.parametrize("model", sweep.MODELS)
-def test_every_harm_is_caught_and_cured(tmp_path, model):
+def test_every_harm_is_caught_and_repaired(tmp_path, model):
     counts, failures = sweep.sweep(model, tmp_path)
     assert failures == []
     assert counts["refused"] > 15

@@ -4,13 +4,13 @@ import random
 
 import endmark
 from endmark.engines.llama_cpp.builds import NEWEST
-from endmark.engines.llama_cpp.vocab import load
+from endmark.engines.llama_cpp.vocab import load_vocab
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.reader import read_header
 from support.headers import CONTROL, NORMAL, ORDINARY, USER_DEFINED, Model
 
 NAMES = sorted(
-    {*NEWEST.stop_names, *(name for names in NEWEST.slot_names.values() for name in names), *NEWEST.spares_s_with}
+    {*NEWEST.stop_names, *(name for names in NEWEST.names_by_key.values() for name in names), *NEWEST.spares_s_with}
     | {"<|plamo:eos|>", "<|user|>", "<|observation|>", "<|end_of_turn|>", "<|EOT|>", "<|eos|>", "<x>", "<y>"}
 )
 PRE_TOKENIZERS = sorted(
@@ -57,7 +57,7 @@ def compare(path, engine, build, oracle):
     assert not aborts
     applied = endmark.show(path).engines[engine]
     with path.open("rb") as stream:
-        by_chance = load(Metadata.from_header(read_header(stream, path.stat().st_size, "")), build).by_chance
+        by_chance = load_vocab(Metadata.from_header(read_header(stream, path.stat().st_size, "")), build).by_chance
     assert set(applied.stop) - by_chance == set(real["stop"]) - by_chance
     assert [*applied.prefix, *real["plain"], *applied.suffix] == real["wrapped"]
     return True

@@ -1,6 +1,6 @@
 """Copies of a GGUF's header with some keys changed, written quickly."""
 
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.reader import read_header
 from endmark.formats.gguf.values import Value, ValueType
 from endmark.formats.gguf.writer import encode_header
@@ -29,6 +29,6 @@ class Original:
 
     def write(self, path, **values):
         """Each keyword is a key under `tokenizer.ggml.`, with its new value, or None to drop it."""
-        edits = [Edit(PREFIX + name, value, "") for name, value in values.items()]
-        path.write_bytes(b"".join([*encode_header(self.header, edits), self._data]))
+        patches = [Patch(PREFIX + name, value, "") for name, value in values.items()]
+        path.write_bytes(b"".join([*encode_header(self.header, patches), self._data]))
         return path

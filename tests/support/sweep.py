@@ -156,7 +156,7 @@ def sweep(model, folder, build=EMBEDDED):
         repair = endmark.fix(spoiled, output=spoiled.with_suffix(".fixed.gguf"), **options)
         is_harmed = result != right
         counts.update(["refused" if result is None else "other ids or text" if is_harmed else "harmless"])
-        counts.update({"caught": is_harmed and not repair.before.ok, "cured": is_harmed and repair.after.ok})
+        counts.update({"caught": is_harmed and not repair.before.ok, "repaired": is_harmed and repair.after.ok})
         counts.update({"harmless but an error": not is_harmed and not repair.before.ok})
         if is_harmed and repair.before.ok:
             failures.append(f"{label}: check says ok")

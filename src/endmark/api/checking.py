@@ -7,18 +7,20 @@ from dataclasses import replace
 from itertools import chain
 
 from endmark.api.reports import Report, joined, left_alone, report_of
-from endmark.checks import files, quantizations
-from endmark.checks.diagnose import diagnose
+from endmark.checks import quantizations
 from endmark.checks.findings import Skipped
 from endmark.checks.model import ResolvedModel
+from endmark.checks.preconditions.unloadable import finding_for
+from endmark.checks.resolve import resolve
 from endmark.checks.sources import source_not_checked
-from endmark.contract.diff import Side
+from endmark.contract.diff import Behaviour
 from endmark.engines.registry import DEFAULT, checked_engines, engines_for
 from endmark.errors import EndmarkError, NotAModel, RepairInterrupted
 from endmark.formats.gguf.overrides import Overrides
 from endmark.locate.loader import Loader, Name
 from endmark.locate.names import Found, find_all, find_installed, find_with_source, name_of, only_one, source_among
 from endmark.repair.copy import Progress
+from endmark.repair.diagnosis import diagnose
 
 
 def check(
@@ -62,22 +64,22 @@ def check_all(
     distinct = {name_of(found): found for found in everything}
     beside = [each.name for each in map(source_among, by_argument.values()) if each]
     reports: dict[str, Report] = {}
-    sides: dict[object, dict[str, Side]] = defaultdict(dict)
+    behaviours: dict[object, dict[str, Behaviour]] = defaultdict(dict)
     for name, found in distinct.items():
         try:
             if isinstance(found, tuple):
                 raise found[1]
             reports[name], resolved = _check(found, loader.for_source_beside() if name in beside else loader, chosen)
             if resolved and len(distinct) > 1 and name not in beside and (identity := quantizations.identity(resolved)):
-                sides[identity][name] = Side.of(
+                behaviours[identity][name] = Behaviour.of(
                     resolved.needed, resolved.view(DEFAULT).applied, resolved.vocabulary
-                ).lightened()
+                ).without_tokenizer()
         except EndmarkError as error:
-            reports[name] = Report(model=name, findings=(files.finding_for(error),))
+            reports[name] = Report(model=name, findings=(finding_for(error),))
         if progress:
             progress(len(reports), len(distinct))
     for name, finding in (
-        each for group in sides.values() for each in quantizations.disagreements(group, bool(source))
+        each for group in behaviours.values() for each in quantizations.disagreements(group, bool(source))
     ):
         findings = sorted((*reports[name].findings, finding), key=lambda item: item.rank)
         reports[name] = replace(reports[name], findings=tuple(findings))
@@ -94,6 +96,6 @@ def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Repor
     except NotAModel as error:
         return Report(model=found.name, skipped=(Skipped("all", error.cause),)), None
     except RepairInterrupted as error:
-        return Report(model=found.name, findings=(files.finding_for(error),)), None
-    resolved = ResolvedModel(model.loaded)
-    return report_of(model.name, diagnose(resolved, engines_for(resolved.facts, chosen))), resolved
+        return Report(model=found.name, findings=(finding_for(error),)), None
+    resolved = resolve(model.loaded)
+    return report_of(model.name, diagnose(resolved, engines_for(resolved, chosen))), resolved

@@ -1,13 +1,19 @@
 """Compares two models."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from endmark.checks.findings import Skipped
 from endmark.checks.model import ResolvedModel
-from endmark.contract.diff import Side, changes_between
-from endmark.contract.values import contract_document, plain
-from endmark.engines.registry import PROFILES, checked_engines, engines_for
+from endmark.checks.preconditions.header import load_failure
+from endmark.checks.resolve import resolve
+from endmark.checks.run import not_verified
+from endmark.contract.compare import compare
+from endmark.contract.diff import AspectChange, Behaviour, changes_between
+from endmark.contract.values import Origin, SplitTokens, contract_document
+from endmark.engines.profile import UnknownTokenizer
+from endmark.engines.registry import checked_engines, engines_for
 from endmark.errors import UsageError
 from endmark.formats.gguf.overrides import Overrides
 from endmark.locate.loader import Loader, Name
@@ -20,7 +26,7 @@ class Change:
     """One way in which an engine treats two models differently."""
 
     field: str
-    """`prefix`, `suffix`, `pair`, `stop`, `eos`, `pooling`, `tokenizer` or `template`."""
+    """`prefix`, `suffix`, `pair`, `stop`, `eos`, `pooling`, `tokenizer`, `template` or `rerank`."""
     a: Any
     """The first model's value as JSON output has it, or in words where it is no list of ids or single value."""
     b: Any
@@ -37,36 +43,59 @@ def diff(
     revision: str | None = None,
 ) -> list[Change]:
     """Find how two models differ in what `engine` does with them. `source` is for those that are GGUFs."""
+    return diff_with_skipped(a, b, engine, source, overrides, revision)[0]
+
+
+def diff_with_skipped(
+    a: Name, b: Name, engine: str | None, source: Name | None, overrides: Overrides | None, revision: str | None
+) -> tuple[list[Change], list[Skipped]]:
+    """The changes, and the aspects that could not be compared."""
     chosen = checked_engines([engine] if engine else [])
     found = [find_one(os.fspath(name), revision) for name in (a, b)]
-    plain_loader, loader = Loader([a, b], None, overrides, revision), Loader([a, b], source, overrides, revision)
-    cases = [
-        ResolvedModel((loader if isinstance(each, Location) else plain_loader).load(each).loaded) for each in found
-    ]
-    # By default, what runs an Ollama model if there is one, or else a GGUF, or else the folders.
-    leading = min(cases, key=lambda resolved: (resolved.facts.packaging is None, resolved.facts.is_hf_folder))
-    engines = engines_for(leading.facts, chosen)
-    unknown = {name: reason for name in engines for resolved in cases if (reason := resolved.view(name).unknown)}
-    if len(unknown) == len(engines):
-        raise UsageError(f"{engines[0]} cannot compare them: {unknown[engines[0]]}")
+    for_folders, for_ggufs = Loader([a, b], None, overrides, revision), Loader([a, b], source, overrides, revision)
+    models = [resolve((for_ggufs if isinstance(each, Location) else for_folders).load(each).loaded) for each in found]
+    # By default, the engine for an Ollama model if there is one, or else for a GGUF, or else those for folders.
+    engines = engines_for(min(models, key=lambda model: (model.manifest is None, model.is_hf_folder)), chosen)
+    failures = {name: failure for name in engines if (failure := _why_not_comparable(models, name))}
+    if len(failures) == len(engines):
+        raise UsageError(f"{engines[0]} cannot compare them: {failures[engines[0]]}")
     changes: dict[str, Change] = {}
-    for name in (name for name in engines if name not in unknown):
-        sides = [_side(resolved, name) for resolved in cases]
-        values = [contract_document(side.applied) for side in sides]
-        for aspect, *words in changes_between(*sides):
-            first, second = (document.get(aspect, said) for document, said in zip(values, words, strict=True))
-            field = "template" if aspect == "prompt" else aspect.partition(".")[0]
-            message = f"in {name}, A's {field} is {words[0]}, and B's is {words[1]}"
-            changes.setdefault(aspect, Change(field=field, a=first, b=second, message=message))
-    return list(changes.values())
+    skipped = [Skipped(name, f"nothing could be compared, because {why}") for name, why in failures.items()]
+    for name in (name for name in engines if name not in failures):
+        behaviours = [_behaviour(model, name) for model in models]
+        values = [contract_document(behaviour.applied.public()) for behaviour in behaviours]
+        for change in (*_loading(models, name), *changes_between(*behaviours)):
+            first, second = values[0].get(change.aspect, change.a), values[1].get(change.aspect, change.b)
+            message = f"in {name}, A's {change.field} is {change.a}, and B's is {change.b}"
+            changes.setdefault(change.aspect, Change(field=change.field, a=first, b=second, message=message))
+        # What the models need plays no part here, so only the engine's side can be unknown.
+        own = [compare(model.needed, behaviour.applied) for model, behaviour in zip(models, behaviours, strict=True)]
+        skipped += not_verified(own, of_engine_only=True)
+    return list(changes.values()), skipped
 
 
-def _side(resolved: ResolvedModel, engine: str) -> Side:
-    applied, needed = resolved.view(engine).applied, resolved.needed
-    if not resolved.facts.is_hf_folder or PROFILES[engine].runs_sources:
-        return Side.of(needed, applied, resolved.vocabulary)
-    # A folder stands for a faultless conversion of it, in which the engine still finds its own further stops.
-    faulty = resolved.differences(engine).tokens("stop", "text", "mid-turn")
-    meant = replace(plain(needed), stop=tuple(sorted({*needed.stop, *applied.stop}.difference(faulty))))
-    applied = replace(applied, **vars(meant), dense_layers=needed.dense_layers, splits=lambda _: False)
-    return Side.of(needed, applied, resolved.vocabulary)._replace(is_authority=True)
+def _why_not_comparable(models: list[ResolvedModel], engine: str) -> str | None:
+    failures = [failure for model in models if (failure := model.view(engine).failure)]
+    is_one_refused = len(failures) == 1 and isinstance(failures[0], UnknownTokenizer)
+    return str(failures[0]) if failures and not is_one_refused else None
+
+
+def _loading(models: list[ResolvedModel], engine: str) -> list[AspectChange]:
+    """Nearly all that keeps a file from loading is among the tokenizer's keys, so it is reported under that field."""
+    causes = [load_failure(model, engine) for model in models]
+    words = (f"in a file that does not run, as {cause}" if cause else "in a file that runs" for cause in causes)
+    return [AspectChange("tokenizer.loads", *words)] if causes[0] != causes[1] else []
+
+
+def _behaviour(model: ResolvedModel, engine: str) -> Behaviour:
+    applied, needed = (comparison := model.compared_with(engine)).applied, model.needed
+    if applied.origin is not Origin.CONVERTED_GGUF:
+        return Behaviour.of(needed, applied, model.vocabulary)
+    # A folder stands for a faultless conversion of it, in which the engine still finds its own further stop tokens.
+    stop = sorted({*needed.stop, *applied.stop}.difference(comparison.tokens("stop", "text", "mid-turn")))
+    own_form = ("stop", "prefix.chat", "special_tokens", "infill")
+    meant = {name: known for name in needed.values if name not in own_form and (known := needed.known_or_assumed(name))}
+    applied = applied.updated(
+        {**meant, "stop": applied.stops._replace(ids=tuple(stop)), "special_tokens": SplitTokens()}
+    )
+    return Behaviour.of(needed, applied, model.vocabulary)._replace(is_reference=True)

@@ -16,7 +16,7 @@ from endmark.formats.hf.files import Folder
 from endmark.locate.fix_options import FixOptions
 from endmark.locate.folders import walk
 from endmark.locate.loader import Loader, Name
-from endmark.locate.location import Location, has_beside, real
+from endmark.locate.location import Location, has_repair_file, real
 from endmark.locate.names import Found, find_one, find_with_source, only_one
 from endmark.repair.copy import Progress
 
@@ -82,7 +82,7 @@ def fix_found(
 
 
 def undo(model: Name, *, progress: Progress | None = None) -> None:
-    """Give back a file, or a folder with all that is in it, as it was before its first repair in place."""
+    """Restore a file, or a folder with all that is in it, to what it was before its first repair in place."""
     for found in undoable(os.fspath(model)):
         undo_found(found, progress)
 
@@ -91,9 +91,11 @@ def undoable(name: str) -> list[Found]:
     """The model, or for a folder each model in it that has an undo record."""
     if not os.path.isdir(name):  # noqa: PTH112 - Path.is_dir raises on a bad name.
         return [find_one(name, None)]
-    ggufs = (each for each in walk(Path(name)) if isinstance(each, Location) and has_beside(Path(each.name), "undo"))
+    ggufs = (
+        each for each in walk(Path(name)) if isinstance(each, Location) and has_repair_file(Path(each.name), "undo")
+    )
     found: list[Found] = list({real(Path(each.name)): each for each in ggufs}.values())
-    found += [Folder(Path(name))] if has_beside(Path(name), "undo") else []
+    found += [Folder(Path(name))] if has_repair_file(Path(name), "undo") else []
     if not found:
         raise ModelError(f"{name}: nothing to undo: no file in it has an undo record")
     return found

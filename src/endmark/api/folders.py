@@ -1,30 +1,30 @@
 """Repairs a source model, and undoes that."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.gguf_repairs import fix_gguf, plan_gguf, repair_of
 from endmark.api.repairs import Repair
 from endmark.api.reports import joined, report_of
-from endmark.checks.diagnose import diagnose
 from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve
 from endmark.engines.registry import engines_for
 from endmark.errors import InPlaceRefused, NotAModel
-from endmark.formats.gguf.edits import changes
-from endmark.formats.gguf.metadata import Edit
 from endmark.formats.hf.files import Files, Folder, read_bytes
 from endmark.formats.hf.overlay import overlaid
 from endmark.locate.loader import Loader
 from endmark.locate.location import Location, real
 from endmark.locate.names import Failure, Found
 from endmark.repair.copy import Progress
-from endmark.repair.folder.contents import new_contents
 from endmark.repair.folder.diff import unified_diff
 from endmark.repair.folder.in_place import locked
 from endmark.repair.folder.output import refuse_target, write_folder
+from endmark.repair.folder.writer import new_contents
 from endmark.repair.gguf.output import header_writer
+from endmark.repair.gguf.patches import Patches
 from endmark.repair.launch_flags import launch_flags
+from endmark.repair.plan import plan_repair
 
 _Contents = dict[str, bytes | None]
 
@@ -69,8 +69,8 @@ def fix_folder_and_ggufs(
                 plan = plan_gguf(model.loaded, chosen)
                 repairs.append(repair_of(gguf, plan, None, []))
                 models.append(gguf)
-                if output is not None and plan.edits:
-                    writers[real(Path(gguf.name))] = header_writer(model, plan.edits, progress)
+                if output is not None and plan.patches:
+                    writers[real(Path(gguf.name))] = header_writer(model, plan.patches, progress)
     if in_place:
         repairs = [fix_folder_in_place(folder, loader.for_source_beside(), chosen)]
         repairs += [fix_gguf(gguf, loader, chosen, in_place, progress) for gguf in models]
@@ -108,31 +108,27 @@ def undo_folder(root: Path) -> None:
 
 
 def _planned(files: Files, loader: Loader, chosen: tuple[str, ...], is_dry: bool) -> tuple[Repair, _Contents]:
-    """Makes one finding's edits at a time and reads the result, so that `after` is what the files really say."""
-    first = ResolvedModel(loader.load(files).loaded)
-    engines = engines_for(first.facts, chosen)
-    before = diagnose(first, engines)
+    """The patched files are read again after each step, so that `after` is what the files really say."""
+    model = resolve(loader.load(files).loaded)
+    engines = engines_for(model, chosen)
     contents: _Contents = {}
-    made: list[Edit] = []
-    tried: list[tuple[Edit, ...]] = []
-    fix_options = changes(first.metadata, (*first.facts.asked, *first.facts.overrides))
-    while True:
-        with overlaid(files, contents) as repaired:
-            after = diagnose(ResolvedModel(loader.load(repaired).loaded), engines) if contents else before
-            step = next((edits for edits in (fix_options, *after.repairs) if edits not in tried), None)
-            if step is None:
-                break
-            tried.append(step)
-            changed = new_contents(after.model, step)
-        made += step if changed else ()
-        contents |= changed
+    with ExitStack() as overlays:
+
+        def patched(current: ResolvedModel, patches: Patches) -> ResolvedModel:
+            if not (changed := new_contents(current, patches)):
+                return current
+            contents.update(changed)
+            return resolve(loader.load(overlays.enter_context(overlaid(files, contents))).loaded)
+
+        plan = plan_repair(model, engines, patched)
+        flags = launch_flags(model, plan.after.model, plan.patches, engines) if is_dry else {}
     contents = {name: new for name, new in contents.items() if new != read_bytes(files, name)}
     repair = Repair(
-        edits=tuple(edit.shown for edit in made),
-        before=report_of(files.name, before),
-        after=report_of(files.name, after),
+        edits=tuple(patch.shown for patch in plan.patches),
+        before=report_of(files.name, plan.before),
+        after=report_of(files.name, plan.after),
         engines=engines,
         diff="\n".join(unified_diff(files, contents)),
-        launch_flags=launch_flags(first, after.model, made, engines) if is_dry else {},
+        launch_flags=flags,
     )
     return repair, contents

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from endmark.api.repairs import Repair
 from endmark.api.reports import report_of
-from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve
 from endmark.engines.registry import DEFAULT, engines_for
 from endmark.errors import InPlaceRefused, OllamaBlob
 from endmark.formats.gguf.metadata import NewTensor
-from endmark.formats.loaded_model import LoadedModel, ModelfileEdit
+from endmark.formats.loaded_model import LoadedModel, ModelfilePatch
 from endmark.formats.ollama.manifest import OllamaModel
 from endmark.locate.loader import Loader
 from endmark.locate.location import LocalPart, Location
@@ -29,8 +29,8 @@ def fix_gguf_to(
     located = loader.load(location)
     plan = plan_gguf(located.loaded, chosen)
     if location.ollama:
-        located = located._replace(location=replace(location, ollama=_repackaged(location.ollama, plan)))
-    write_output(located, plan.edits, paths, force, progress)
+        located = located._replace(location=replace(location, ollama=_with_modelfile_patches(location.ollama, plan)))
+    write_output(located, plan.patches, paths, force, progress)
     notes = []
     if len(location.parts) > 1:
         notes.append(f"Its other parts are beside it, up to {paths[len(location.parts) - 1].name}.")
@@ -47,7 +47,7 @@ def fix_gguf(
         from endmark.repair.launch_flags import launch_flags
 
         plan = plan_gguf(loaded := loader.load(location).loaded, chosen)
-        flags = launch_flags(plan.before.model, plan.after.model, plan.edits, engines_for(loaded, chosen))
+        flags = launch_flags(plan.before.model, plan.after.model, plan.patches, engines_for(loaded, chosen))
         return replace(repair_of(location, plan, None, []), launch_flags={} if location.ollama else flags)
     from endmark.repair.gguf.in_place import locked
 
@@ -57,22 +57,26 @@ def fix_gguf(
         located = loader.load(location)
         assert located.header is not None
         plan = plan_gguf(located.loaded, chosen)
-        if any(isinstance(edit, NewTensor) for edit in plan.edits):
+        if any(isinstance(patch, NewTensor) for patch in plan.patches):
             plan = plan_gguf(replace(located.loaded, can_add_tensors=False), chosen)
             notes.append("The rest needs new tensors, which only a repair with -o can add.")
-        if plan.edits and file.repair(located.header, plan.edits, progress) == "copied":
-            cause = "could not make room in it" if file.is_unused else "cannot tell whether an engine is using it"
+        if plan.patches and file.repair(located.header, plan.patches, progress) == "copied":
+            cause = (
+                "could not make room in the file for the longer header"
+                if file.is_unused
+                else "cannot tell whether an engine is using it"
+            )
             notes.append(f"The system {cause}, so it was copied and renamed into place.")
     return repair_of(location, plan, path, notes + file.notes)
 
 
 def plan_gguf(loaded: LoadedModel, chosen: tuple[str, ...]) -> Plan:
-    return plan_repair(ResolvedModel(loaded), engines_for(loaded, chosen))
+    return plan_repair(resolve(loaded), engines_for(loaded, chosen))
 
 
-def _repackaged(model: OllamaModel, plan: Plan) -> OllamaModel:
-    for edit in (edit for edit in plan.edits if isinstance(edit, ModelfileEdit)):
-        stop, template = edit.kept(model.stop), "" if edit.drops_template else model.template
+def _with_modelfile_patches(model: OllamaModel, plan: Plan) -> OllamaModel:
+    for patch in (patch for patch in plan.patches if isinstance(patch, ModelfilePatch)):
+        stop, template = patch.kept(model.stop), "" if patch.drops_template else model.template
         model = model._replace(template=template, stop=stop, parameters={**model.parameters, "stop": list(stop)})
     return model
 
@@ -89,10 +93,10 @@ def repair_of(location: Location, plan: Plan, output: Path | None, notes: list[s
     before, after = plan.before.model, plan.after.model
     lost = set(before.view(DEFAULT).applied.stop) - set(after.view(DEFAULT).applied.stop)
     if before.generates and lost:
-        ends = "no longer ends" if output else "would no longer end"
-        notes = [*notes, f"Generation {ends} on {before.vocabulary.describe_all(sorted(lost))}."]
+        stops = "no longer stops" if output else "would no longer stop"
+        notes = [*notes, f"Generation {stops} on {before.vocabulary.describe_all(sorted(lost))}."]
     return Repair(
-        edits=tuple(edit.shown for edit in plan.edits),
+        edits=tuple(patch.shown for patch in plan.patches),
         before=report_of(location.name, plan.before),
         after=report_of(str(output or location.name), plan.after),
         output=output,

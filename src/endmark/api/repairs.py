@@ -1,4 +1,4 @@
-"""What `fix` gives back."""
+"""What `fix` returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,6 +23,6 @@ class Repair:
     diff: str = ""
     """For a source folder, the change to its files."""
     launch_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
-    """After a dry run: for each chosen engine that has them, the flags that cure the model without an edit."""
+    """After a dry run: for each chosen engine that has them, the flags that correct the model without an edit."""
     engines: tuple[str, ...] = ()
     """The engines that it is for."""

@@ -1,14 +1,14 @@
-"""What `check` gives back."""
+"""What `check` returns."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from endmark.checks.diagnose import Diagnosis
 from endmark.checks.findings import Finding, Skipped
 from endmark.checks.sources import source_not_checked
-from endmark.locate.source_folders import nested_models
+from endmark.locate.folders import nested_models
+from endmark.repair.diagnosis import Diagnosis
 from endmark.text import listed
 
 

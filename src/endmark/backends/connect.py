@@ -19,10 +19,10 @@ from endmark.backends.process import EngineProcess
 from endmark.backends.settings import DEFAULT_BATCH, EngineOptions, LaunchConfig
 from endmark.backends.vllm import Vllm
 from endmark.backends.watchdog import Watchdog
-from endmark.checks.diagnose import diagnose
 from endmark.checks.model import ResolvedModel
 from endmark.engines.registry import DEFAULT
 from endmark.errors import EngineFailed, UsageError
+from endmark.repair.diagnosis import diagnose
 from endmark.text import excerpt, listed
 
 # The engines that endmark can start, in order of preference.

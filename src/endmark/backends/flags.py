@@ -6,7 +6,7 @@ from pathlib import Path
 from endmark.backends.settings import LOOPBACK, EngineOptions, LaunchConfig
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.repair.launch_flags import override_flags
 
 # These flags would make the engine unreachable for us, expose it to others, or load a different model.
@@ -59,15 +59,15 @@ def server_flags(launch: LaunchConfig, options: EngineOptions, port: int, scratc
         flags.append("--reranking" if launch.pooling == "rank" else "--embeddings")
     if launch.special:
         flags.append("--special")
-    for edit in launch.overrides:
-        flags += _flags_for(edit, scratch)
+    for patch in launch.overrides:
+        flags += _flags_for(patch, scratch)
     return [*flags, *options.flags]
 
 
-def _flags_for(edit: Edit, scratch: Path) -> list[str]:
-    value = edit.value
-    if value and edit.key == keys.CHAT_TEMPLATE:
+def _flags_for(patch: Patch, scratch: Path) -> list[str]:
+    value = patch.value
+    if value and patch.key == keys.CHAT_TEMPLATE:
         file = scratch / "template.jinja"
         file.write_bytes(value.data.encode())
         return ["--chat-template-file", str(file)]
-    return override_flags(edit)
+    return override_flags(patch)

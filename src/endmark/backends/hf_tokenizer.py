@@ -60,10 +60,10 @@ def trusted_source_tokenizer(resolved: ResolvedModel, parse_special: bool) -> Hf
 
     One that is only suspect is used, as in sentence-transformers.
     """
-    if resolved.sets_source_tokenizer_aside:
+    if resolved.ignores_source_tokenizer:
         _log.warning("the source's tokenizer is damaged, or --set pre overrules it, so the GGUF's is used")
         return None
-    return source_tokenizer(resolved.facts.source, parse_special)
+    return source_tokenizer(resolved.matched_source, parse_special)
 
 
 def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> HfTokenizer | None:

@@ -9,7 +9,7 @@ from endmark.backends.llama_server import LlamaServer
 from endmark.backends.settings import DEFAULT_SLOTS, EngineOptions, LaunchConfig
 from endmark.checks.kind import is_causal
 from endmark.checks.model import ResolvedModel
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.values import uint32
 from endmark.models.architectures import ENCODER_ARCHITECTURES
 
@@ -35,14 +35,14 @@ def launch_for(
     path: Path,
     options: EngineOptions,
     pooling: str | None,
-    overrides: tuple[Edit, ...],
+    overrides: tuple[Patch, ...],
 ) -> LaunchConfig:
     """`pooling` is None for a model that generates."""
     if pooling:
         # Layers after the pooling need the unnormalized vector. If this build always normalizes, endmark pools instead.
         pooling = "none" if pooling != "rank" and backend.always_normalizes() else pooling
         return for_vectors(resolved, path, options, pooling, overrides, backend.short_input_slots)
-    lacks_a_stop = any(resolved.differences(profile, overrides).of("stop", "missing") for profile in backend.profiles)
+    lacks_a_stop = any(resolved.compared_with(profile, overrides).of("stop", "missing") for profile in backend.profiles)
     return LaunchConfig(
         model=path, context=options.context, slots=options.slots, overrides=overrides, special=lacks_a_stop
     )
@@ -53,7 +53,7 @@ def for_vectors(
     path: Path,
     options: EngineOptions,
     pooling: str,
-    overrides: tuple[Edit, ...],
+    overrides: tuple[Patch, ...],
     short_input_slots: int = DEFAULT_SLOTS,
 ) -> LaunchConfig:
     """Each slot gets the whole context. So does the batch, unless the engine can split an input across batches."""
@@ -70,7 +70,7 @@ def for_vectors(
         slots = (asked or 1) if splits_inputs else 1
     if causal:
         context += _HEADROOM
-        longer = Edit(resolved.metadata.key("context_length"), uint32(trained_context(resolved) + _HEADROOM), "")
+        longer = Patch(resolved.metadata.key("context_length"), uint32(trained_context(resolved) + _HEADROOM), "")
         overrides = (*overrides, longer)
     # llama.cpp aborts when it must pool a batch whose size is not a multiple of the number of slots.
     batch = None if splits_inputs else math.ceil(max(context, _LEAST_BATCH) / slots) * slots

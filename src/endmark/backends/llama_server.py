@@ -10,7 +10,6 @@ import subprocess
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, nullcontext, suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -23,14 +22,16 @@ from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.backends.stream_assembly import assemble_reply
 from endmark.backends.wordpiece import wordpiece_tokenizer
-from endmark.checks.diagnose import diagnose
+from endmark.checks.catalogue import ABOUT_SCORES
 from endmark.checks.model import ResolvedModel
-from endmark.checks.rerank import SPOILING
+from endmark.checks.resolve import resolve_patched
+from endmark.contract.values import AppliedStops, ChatPrefix, SplitTokens
 from endmark.engines.llama_cpp import profiles
 from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
 from endmark.models.retrievers import HeadSettings
+from endmark.repair.diagnosis import diagnose
 
 _PROGRAM = "llama-server"
 _LONG_TEXT = 1 << 17
@@ -153,14 +154,14 @@ class LlamaServer(Engine):
         return layers
 
     def rerank_route(self, resolved: ResolvedModel) -> RerankRoute:
-        needed, loaded = resolved.needed, resolved.edited(self.launch.overrides if self.launch else ())
+        needed, loaded = resolved.needed, resolve_patched(resolved, self.launch.overrides if self.launch else ())
         errors = diagnose(loaded, [self.info.profile]).errors
         ends_in_softmax = resolved.metadata.architecture in NEWEST.yes_no_heads and bool(needed.answers)
         return RerankRoute(
             output="probability" if ends_in_softmax else "final score" if needed.prompt else "logit",
             parses_special_tokens=bool(needed.prompt),
             fixed_head=HeadSettings(),
-            errors=[error for error in errors if any(error.rule == rule.id for rule in SPOILING)],
+            errors=[error for error in errors if error.rule in ABOUT_SCORES],
         )
 
     def translate_sampling_fields(self, fields: Json) -> Json:
@@ -228,21 +229,19 @@ class LlamaServer(Engine):
         return time.monotonic() - started
 
     async def inspect(self, resolved: ResolvedModel, model_entry: Json) -> EngineInfo:
-        props, special_tokens = await self.client.call("/props"), resolved.needed.markers
+        props, special_tokens = await self.client.call("/props"), resolved.needed.turn_tokens
         profile = await self._nearest_profile(resolved)
         prefix, suffix = await self.added_special_tokens()
         encoded = await self.tokenize(list(map(resolved.vocabulary.text, special_tokens)), parse_special=True)
         split = frozenset(token for token, ids in zip(special_tokens, encoded, strict=True) if token not in ids)
-        applied = replace(
-            resolved.view(profile, self.launch.overrides if self.launch else ()).applied,
-            prefix=prefix,
-            suffix=suffix,
-            stop=await self._stops(resolved) if resolved.generates else (),
-            by_chance=frozenset(),
-            chat_adds=prefix,
-            chat_strips=prefix or await self._stripped_anyway(resolved),
-            splits=split.__contains__,
-        )
+        observed = {
+            "prefix": prefix,
+            "prefix.chat": ChatPrefix(adds=prefix, strips=prefix or await self._stripped_anyway(resolved)),
+            "suffix": suffix,
+            "stop": AppliedStops(await self._stops(resolved) if resolved.generates else ()),
+            "special_tokens": SplitTokens(by_type=split.__contains__),
+        }
+        applied = resolved.view(profile, self.launch.overrides if self.launch else ()).applied.updated(observed)
         pools, can_skip_normalization = await self._vectors(resolved)
         number = re.match(r"b(\d{2,})", str(props.get("build_info")))
         return EngineInfo(
@@ -274,7 +273,9 @@ class LlamaServer(Engine):
             banned = {entry["token"] for entry in reply["generation_settings"]["logit_bias"]}
         possible = (resolved.view(profile).applied.stop for profile in self.profiles)
         stops = []
-        for token in sorted(banned.union(resolved.needed.stop, *resolved.needed.alternatives.values(), *possible)):
+        for token in sorted(
+            banned.union(resolved.needed.stop, *resolved.needed.stops.alternatives.values(), *possible)
+        ):
             with suppress(EngineError):  # An incomplete UTF-8 character can fail the request; it is not a stop token.
                 body = start | {"ignore_eos": False, "logit_bias": [[token, 1000]]}
                 stops += [token] if (await self.client.call("/completion", body))["stop_type"] == "eos" else []

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_SLOTS = 4
@@ -35,7 +35,7 @@ class LaunchConfig:
     batch: int | None = None
     pooling: str | None = None
     """Set for embedding and reranking, and None for generation."""
-    overrides: tuple[Edit, ...] = ()
+    overrides: tuple[Patch, ...] = ()
     """GGUF keys to override at launch, if the engine accepts flags."""
     special: bool = False
     """Whether the engine prints special tokens (`--special`), so that stop strings can match them."""

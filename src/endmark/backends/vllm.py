@@ -5,13 +5,13 @@ vLLM takes its tokenizer, pooling and head from Hugging Face files, not from the
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from endmark.backends.client import Json
 from endmark.backends.engine import ChatNeeds, Engine, EngineInfo, Feature, GenerationPath, RerankRoute, StopControls
 from endmark.backends.errors import EngineError
 from endmark.checks.model import ResolvedModel
+from endmark.contract.values import AppliedStops, ChatPrefix, Known, Unknown
 from endmark.engines import vllm
 from endmark.engines.llama_cpp import profiles
 
@@ -45,12 +45,17 @@ class Vllm(Engine):
         view = resolved.view(vllm.PROFILE.name)
         # vLLM does not report its stop tokens, so any token that another engine stops on may be one.
         possible = {token for other in profiles.PROFILES for token in resolved.view(other.name).applied.stop}
-        applied = replace(
-            view.applied,
-            stop=tuple(sorted(possible.union(view.applied.stop))),
+        stops = AppliedStops(
+            ids=tuple(sorted(possible.union(view.applied.stop))),
             by_chance=frozenset(possible.difference(view.applied.stop)),
-            unknown={"pooling": view.unknown} if view.unknown else view.applied.unknown,
         )
+        # It adds nothing to what the chat template writes, and pools a prompt's tokens with the rest.
+        applied = view.applied.updated({"stop": stops, "prefix.chat": ChatPrefix(), "pooling.prompt": True})
+        if view.failure:
+            # Without the source, assume that it adds no BOS or EOS, so that the server sees to them.
+            applied = applied.updated(
+                dict.fromkeys(("prefix", "suffix"), Unknown(str(view.failure), assumed=Known(())))
+            )
         context = model_entry["max_model_len"]
         return EngineInfo(
             name=view.name,

@@ -1,20 +1,31 @@
 """Every rule by its id. docs/rules.md is written from this."""
 
-from types import ModuleType
+from importlib import import_module
+from pkgutil import walk_packages
 
-from endmark.checks import fidelity, files, quantizations
-from endmark.checks.diagnose import MODULES
-from endmark.checks.preconditions import tokenizer_model
-from endmark.checks.rule import Rule
-from endmark.checks.template import rules as templates
-from endmark.checks.tokenizer import pre_tokenizer
-from endmark.checks.tokenizer import rules as tokenizer
+from endmark import checks
+from endmark.checks.findings import Rule
 
 
-def _rules_of(*modules: ModuleType) -> dict[str, Rule]:
-    return {value.id: value for module in modules for value in vars(module).values() if isinstance(value, Rule)}
+def _all_rules() -> dict[str, Rule]:
+    names = (found.name for found in walk_packages(checks.__path__, f"{checks.__name__}.") if found.name != __name__)
+    rules = {each.id: each for name in names for each in vars(import_module(name)).values() if isinstance(each, Rule)}
+    return dict(sorted(rules.items()))
 
 
-RULES = _rules_of(*MODULES, quantizations, files)
-ON_IDS = {*_rules_of(tokenizer, tokenizer_model, pre_tokenizer), fidelity.TOKENIZER_DIFFERS.id}
-ON_TEMPLATES = {rule.id for rule in templates.RULES}
+RULES = _all_rules()
+# The rules whose findings mean that the engine gives other ids, another prompt or other scores than the source.
+ABOUT_IDS = {
+    *(f"tokenizer-{word}" for word in ("kind", "split", "tokens", "types", "merges", "spaces", "normalizer")),
+    *("tokenizer-markers", "tokenizer-differs"),
+}
+ABOUT_TEMPLATES = {
+    "marker-absent",
+    *(f"template-{word}" for word in ("missing", "broken", "no-prompt", "refuses", "drops")),
+}
+ABOUT_SCORES = {
+    "pair-layout",
+    "pooler-dropped",
+    "segments-needed",
+    *(name for name in RULES if name.startswith("rerank-")),
+}

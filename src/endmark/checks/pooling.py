@@ -1,109 +1,129 @@
-"""How an embedder's token vectors become one, and the layers after that."""
+"""How an embedder's token vectors become one vector: the attention, the pooling and the dense layers after it."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 
+from endmark.advice import Advice, Command
+from endmark.checks.findings import EXPORT, NAME_THE_SOURCE, SERVE_WITH_SOURCE, Problem, Rule, note, set_key, warning
 from endmark.checks.model import ResolvedModel
-from endmark.checks.rule import EXPORT, NAME_THE_SOURCE, SERVE_WITH_SOURCE, Fault, Rule, note, warning
-from endmark.contract.compare import Difference, Differences
-from endmark.engines.llama_cpp.builds import Build
-from endmark.engines.profile import View
+from endmark.contract.aspects import Difference
+from endmark.contract.compare import Comparison
+from endmark.contract.values import NOT_APPLICABLE, AspectValue, Edit, Evidence, Known, Origin
+from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import changes, remove, set_pooling
-from endmark.formats.gguf.metadata import Edit, NewTensor
-from endmark.formats.gguf.values import uint32
-from endmark.text import excerpt
+from endmark.text import counted, excerpt
 
-POOLING_MISSING = Rule("""pooling-missing: An embedder or reranker names no pooling.
-    The repair writes the source's or the family's; without either it is a doubt. For a pair reranker it is a warning,
-    as llama-server's `--reranking` stands in for the key.""")
-POOLING_WRONG = Rule("""pooling-wrong: The pooling is not the model's.
-    The repair writes the source's or the family's.""")
-POOLING_UNWANTED = Rule("""pooling-unwanted: A generator has a pooling key.
+POOLING_MISSING = Rule("""pooling-missing: An embedder or a reranker has no `pooling_type`.
+    The repair writes the source's pooling or the known family's. Without either, it is only a warning. It is a warning
+    for a BERT-style reranker too, because llama-server's `--reranking` takes the place of the key.""")
+POOLING_WRONG = Rule("""pooling-wrong: The pooling is not the one that the model was trained with.
+    The repair writes the source's pooling or the known family's.""")
+POOLING_UNWANTED = Rule("""pooling-unwanted: A text generator has a `pooling_type` key.
     Ollama then refuses to chat with it, even if the value is 0. The repair removes the key.""")
-POOLING_UNSUPPORTED = Rule("""pooling-unsupported: The source pools in a way that no key can express.
-    A GGUF holds one of mean, CLS and last, over every token. Max, weighted and joined modes are errors, and
+POOLING_UNSUPPORTED = Rule("""pooling-unsupported: The source pools in a way that GGUF metadata cannot express.
+    A GGUF can say mean, CLS or last, over every token. Max, weighted and concatenated modes are errors, and
     `include_prompt: false` is a warning.""")
 DENSE_DROPPED = Rule("""dense-dropped: An embedder lost the dense layers that follow its pooling.
-    Its vectors are then in another space. `fix --source` adds them to EmbeddingGemma. For other models `serve
-    --source` applies them.""")
+    Its vectors are then in another space. `fix --source` adds the layers to EmbeddingGemma. For other models,
+    `serve --source` applies them.""")
+TOKENIZER_ATTENTION = Rule("""tokenizer-attention: The file has lost `attention.causal = false`.
+    The source says that its decoder uses bidirectional attention, but llama.cpp runs it with causal attention, so the
+    vectors differ. The repair writes the key. llama.cpp runs a BERT bidirectionally in any case, but build b5649
+    refuses one without the key.""")
 _WRONG = "vectors will be wrong"
 
 
-def check(model: ResolvedModel, view: View, differences: Differences) -> Iterator[Fault]:
-    key = excerpt(model.metadata.pooling_key)
+def needed(model: ResolvedModel) -> dict[str, object]:
+    pooling, source = _needed_pooling(model), model.source
+    is_last = isinstance(pooling, Known) and pooling.value == "last"
+    stated = source.pooling if source and source.pooling and not (source.pooling.includes_prompt or is_last) else None
+    bidirectional = source.is_bidirectional if source else None
+    return {
+        "pooling": pooling,
+        "pooling.refuses_chat": False,
+        "pooling.prompt": Known(False, (Evidence(stated.file, "include_prompt", "is false"),))
+        if stated
+        else NOT_APPLICABLE,
+        "pooling.dense": _needed_dense_layers(model),
+        "pooling.attention": Known(True, (bidirectional,)) if bidirectional else NOT_APPLICABLE,
+    }
+
+
+def _needed_pooling(model: ResolvedModel) -> AspectValue:
+    metadata = model.stated
+    if model.generates:
+        return NOT_APPLICABLE
+    if model.is_overridden(key := metadata.pooling_key):
+        return Known(metadata.pooling, (model.key_evidence(key, f"is {metadata.pooling or 'none'}"),))
     if model.kind == "reranker":
-        return
-    for difference in differences.of("pooling"):
-        yield _mode(model, view, difference, key)
-    if differences.of("pooling.prompt") and model.source and model.source.pooling and view.llama_vocab:
-        summary = "vectors of inputs with a prompt will differ"
-        evidence = f"{model.source.pooling.file}: include_prompt is false, but the engine pools every token"
+        return Known("rank", (Evidence("engine default", "a reranker", "is scored by its head"),))
+    if model.source and (stated := model.source.pooling):
+        return Known(stated.name, (Evidence(stated.file, "pooling_mode", f"is {stated.name}"),))
+    if model.family and model.family.pooling:
+        return Known(model.family.pooling, (model.family_evidence(f"pools by {model.family.pooling}"),))
+    pooling = None if metadata.pooling == "rank" else metadata.pooling
+    return model.unverified(Known(pooling, (model.key_evidence(key, f"is {pooling or 'none'}"),)))
+
+
+def _needed_dense_layers(model: ResolvedModel) -> AspectValue:
+    if model.source and (modules := model.source.modules):
+        count = sum(module.dense is not None for module in modules)
+        evidence = Evidence("modules.json", "type", f"lists {counted(count, 'Dense layer')} after pooling")
+        return Known(count, (evidence,)) if count else NOT_APPLICABLE
+    if model.family and (count := model.family.dense_layers):
+        return Known(count, (model.family_evidence(f"has {counted(count, 'dense layer')} after pooling"),))
+    return NOT_APPLICABLE if model.source else model.unverified()
+
+
+def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
+    key = excerpt(model.metadata.pooling_key)
+    for difference in comparison.of("pooling") if model.kind == "embedding" and model.needed.pooling else ():
+        yield _other_mode(comparison, difference, key)
+    if comparison.of("pooling.refuses_chat"):
+        evidence = f"{key} is present, so {comparison.engine} takes the model for an embedder, whatever the value"
+        yield Problem(
+            POOLING_UNWANTED, "chat requests will be refused", evidence, edit=Edit("pooling", action="remove")
+        )
+    for difference in comparison.of("pooling.prompt"):
+        evidence = f"{difference.because}, but the engine pools every token"
+        summary = "the vectors of inputs with a prompt will differ"
         yield warning(POOLING_UNSUPPORTED, summary, evidence, SERVE_WITH_SOURCE, "include_prompt")
-    for difference in differences.of("pooling.dense"):
+    for difference in comparison.of("pooling.dense"):
         evidence = f"{difference.because}, but the GGUF has {difference.applied or 'none'}"
-        cure = SERVE_WITH_SOURCE if model.source else "`endmark fix --source` adds them from the source"
-        yield Fault(
-            DENSE_DROPPED,
-            _WRONG,
-            evidence,
-            _dense_edits(model, view.llama_vocab.build) if view.llama_vocab else (),
-            cure,
+        advice = SERVE_WITH_SOURCE if model.source else Advice(Command("fix", "--source"), " adds them from the source")
+        yield Problem(DENSE_DROPPED, _WRONG, evidence, advice, edit=Edit("pooling.dense", difference.needed))
+    for difference in comparison.of("pooling.attention"):
+        causal = model.metadata.key(keys.CAUSAL)
+        evidence = (
+            f"{difference.because}, but {excerpt(causal)} is {'true' if causal in model.metadata.values else 'absent'}"
         )
-    if view.llama_vocab and model.generates and model.metadata.names.suggest_retriever:
-        evidence = f"its name or tags suggest an embedder or reranker, but {key} names no pooling"
-        yield warning(POOLING_MISSING, "the model may be taken for the wrong kind", evidence, NAME_THE_SOURCE)
-    if view.llama_vocab and not model.generates and model.needed.pooling is None and model.facts.is_hf_folder:
-        summary, evidence = "the GGUF will name no pooling", "the source has no Pooling module in modules.json"
-        yield note(
-            POOLING_MISSING, summary, evidence, "choose mean, cls or last for the GGUF: `fix --set pooling=MODE`"
-        )
-    elif view.llama_vocab and not model.generates and model.needed.pooling is None:
-        evidence = f"{key} names no pooling for vectors, and nothing says which the model was trained with"
-        cure = f"{NAME_THE_SOURCE}, or choose mean, cls or last: `endmark fix --set pooling=MODE`"
-        yield warning(POOLING_MISSING, "requests for one vector per input will fail", evidence, cure)
+        summary = "attention will be causal and not bidirectional, so results will be wrong"
+        yield Problem(TOKENIZER_ATTENTION, summary, evidence, edit=Edit("pooling.attention", True))
 
 
-def _mode(model: ResolvedModel, view: View, difference: Difference, key: str) -> Fault:
+def _other_mode(comparison: Comparison, difference: Difference, key: str) -> Problem:
     because, wanted, actual = difference.because, difference.needed, difference.applied
-    if difference.how == "unwanted":
-        evidence = f"{key} is present, which to {view.name} means an embedder, whatever its value"
-        edits = (remove(model.metadata.pooling_key),)
-        return Fault(POOLING_UNWANTED, "the model will be refused for chat", evidence, edits)
-    if not view.llama_vocab:
-        return Fault(POOLING_WRONG, _WRONG, f"{because}, but {view.name} pools by {actual}", cure=EXPORT)
+    if comparison.applied.origin is Origin.HF_FILES:
+        return Problem(POOLING_WRONG, _WRONG, f"{because}, but {comparison.engine} pools by {actual}", EXPORT)
     if wanted not in keys.POOLING_NAMES:
         evidence = f"{because}, but a GGUF can only say mean, cls or last"
-        return Fault(POOLING_UNSUPPORTED, _WRONG, evidence, cure=SERVE_WITH_SOURCE)
-    edits = (set_pooling(model.metadata, wanted),)
+        return Problem(POOLING_UNSUPPORTED, _WRONG, evidence, SERVE_WITH_SOURCE)
+    edit = Edit("pooling", wanted)
     if actual:
-        return Fault(POOLING_WRONG, _WRONG, f"{because}, but {key} is {actual}", edits)
+        return Problem(POOLING_WRONG, _WRONG, f"{because}, but {key} is {actual}", edit=edit)
     evidence = f"{because}, but {key} names no pooling"
-    return Fault(POOLING_MISSING, "the model will not work as an embedder", evidence, edits)
+    return Problem(POOLING_MISSING, "the model will not work as an embedder", evidence, edit=edit)
 
 
-def _dense_edits(model: ResolvedModel, build: Build) -> tuple[Edit, ...]:
-    """The source's layers as tensors, where the engine loads just such layers: linear, with nothing between."""
-    metadata, matched = model.metadata, model.facts.source
-    modules = [module for module in matched.source.modules if module.type != "Transformer"] if matched else []
-    layers = [(module.folder, module.dense) for module in takewhile(lambda m: m.dense, modules[1:]) if module.dense]
-    widths = [metadata.integer(metadata.key("embedding_length")), *(dense.outputs for _, dense in layers)]
-    fits = (
-        len(layers) == build.dense_layers.get(metadata.architecture) == model.needed.dense_layers
-        and all(dense.activation == "Identity" and not dense.has_bias for _, dense in layers)
-        and not any(dense.adds_input or dense.is_per_token for _, dense in layers)
-        and [dense.inputs for _, dense in layers] == widths[:-1]
-        and all(0 < dense.outputs < 1 << 31 for _, dense in layers)
-        and widths[0] == widths[-1]
-    )
-    if not (fits and model.facts.can_add_tensors and matched and matched.named):
-        return ()
-    edits: list[Edit] = []
-    for number, (folder, dense) in enumerate(layers, start=2):
-        if (name := f"dense_{number}.weight") not in metadata.tensors:
-            shape = (dense.inputs, dense.outputs)
-            edits.append(NewTensor(name, None, f"add {name} from {excerpt(folder)}", shape, folder))
-        for side, size in ("in", dense.inputs), ("out", dense.outputs):
-            key = metadata.key(f"dense_{number}_feat_{side}")
-            edits.append(Edit(key, uint32(size), f"{key} = {size}"))
-    return changes(metadata, edits)
+def check_header(model: ResolvedModel, comparison: Comparison, vocab: LlamaVocab) -> Iterator[Problem]:
+    key, choose = excerpt(model.metadata.pooling_key), Advice("choose mean, cls or last: ", set_key("pooling=MODE"))
+    if model.generates and model.metadata.names.suggest_retriever:
+        evidence = f"its name or tags suggest an embedder or a reranker, but {key} names no pooling"
+        yield warning(POOLING_MISSING, "the model may be taken for a text generator", evidence, NAME_THE_SOURCE)
+    elif model.kind != "embedding" or model.needed.pooling:
+        return
+    elif model.is_hf_folder:
+        yield note(POOLING_MISSING, "the GGUF will name no pooling", "modules.json lists no Pooling module", choose)
+    else:
+        evidence = f"{key} names no pooling for vectors, and nothing says which the model was trained with"
+        advice = Advice(f"{NAME_THE_SOURCE}, or ", choose)
+        yield warning(POOLING_MISSING, "requests for one vector per input will fail", evidence, advice)

@@ -2,50 +2,52 @@
 
 from collections.abc import Iterator
 
-from endmark.checks.findings import Skipped
+from endmark.advice import Advice
+from endmark.checks.findings import Problem, Rule, Skipped, note, set_key, warning
 from endmark.checks.model import ResolvedModel
-from endmark.checks.rule import Fault, Rule, note, warning
+from endmark.formats.gguf import keys
 from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Folder
 from endmark.formats.hf.matching import MatchedSource
 from endmark.text import excerpt
 
 SOURCE_DISAGREES = Rule("""source-disagrees: A source's own files disagree.
-    A flag contradicts the post-processor, the tokenizer's EOS is not among the generation config's, or a named token or
-    id is no special token of the vocabulary. Or the source is an embedder, and the GGUF has a reranker's head. This is
-    a warning.""")
-CONVERSION_LOSES = Rule("""conversion-loses: Only the post-processor says that a source appends a token.
-    Older converters miss it, which is how Qwen3-Embedding's GGUFs lost their suffix. This is a warning.""")
+    `add_bos_token` or `add_eos_token` contradicts the post-processor, the tokenizer's EOS is not among the stop tokens
+    of `generation_config.json`, or a named token or id is not a special token of the vocabulary. Or the source is an
+    embedder, and the GGUF has a reranker's head. This is a warning.""")
+CONVERSION_LOSES = Rule("""conversion-loses: Only the post-processor in `tokenizer.json` says that EOS is appended.
+    Older converters miss it, which is how Qwen3-Embedding's GGUFs lost `add_eos_token`. This is a warning.""")
 SOURCE_IGNORED = Rule("""source-ignored: The source files beside a GGUF were not used.
     They are unreadable, or belong to another model or another kind of model. This is a note.""")
 
 
-def check_model(model: ResolvedModel) -> Iterator[Fault | Skipped]:
-    matched, is_hf_folder = model.facts.source, model.facts.is_hf_folder
-    if ignored := model.facts.ignored_source:
-        yield note(SOURCE_IGNORED, "the files beside the model were not used", ignored)
-    if matched is None:
-        parts = "chat template" if model.generates else "pooling"
-        yield Skipped(
-            "source", f"the tokenizer, prefix, suffix and {parts} were not compared with a source's; --source does"
-        )
+def check_model(model: ResolvedModel) -> Iterator[Problem]:
+    if model.ignored_source:
+        yield note(SOURCE_IGNORED, "the files beside the model were not used", model.ignored_source)
+    if (matched := model.matched_source) is None:
         return
-    if not matched.named and isinstance(files := matched.source.files, Folder) and matched.source.has_weights:
-        yield source_not_checked(str(files.root / SOURCE_BESIDE_GGUFS[0]))
-    if model.kind == "chat" and not model.facts.source_rendering:
-        yield Skipped(
-            "source", "the chat template was not compared, as the source has none; --source with one that has does"
-        )
-    if model.source_is_a_parent:
-        summary = "the source may be the model's parent, and was not allowed to change its kind"
-        evidence = "the source is an embedder, but the GGUF has a reranker's head, cls.output.weight"
-        cure = "name the reranker's own source; if this is an embedder: `endmark fix --set pooling=MODE`"
-        yield warning(SOURCE_DISAGREES, summary, evidence, cure)
-    for evidence in _disagreements(model, matched) if is_hf_folder else _absent_tokens(matched):
-        cure = "make the source's files agree" if is_hf_folder else "make sure that this is the source"
-        fault = warning if matched.named else note
-        yield fault(SOURCE_DISAGREES, "tools will differ, by the file that each reads", evidence, cure, evidence)
-    if is_hf_folder:
-        yield from _stated_once(model, matched)
+    if model.source_is_base_model:
+        summary = "the source may be only the base model of this reranker"
+        evidence = f"the source is an embedder, but the GGUF has a reranker's head, {keys.CLASSIFIER}"
+        advice = Advice("name the reranker's own source; if this is an embedder: ", set_key("pooling=MODE"))
+        yield warning(SOURCE_DISAGREES, summary, evidence, advice)
+    summary, report = (
+        "engines will behave differently, depending on which file each reads",
+        warning if matched.named else note,
+    )
+    if model.is_hf_folder:
+        for evidence in _disagreements(model, matched):
+            yield report(SOURCE_DISAGREES, summary, evidence, "make the source's files agree", evidence)
+        yield from _only_in_post_processor(model, matched)
+    else:
+        for evidence in _absent_tokens(matched):
+            yield report(SOURCE_DISAGREES, summary, evidence, "make sure that this is the source", evidence)
+
+
+def left_unchecked(model: ResolvedModel) -> Iterator[Skipped]:
+    """A whole source model beside a GGUF is evidence for that GGUF, and is not itself checked."""
+    source = None if model.has_named_source else model.source
+    if source and source.has_weights and isinstance(source.files, Folder):
+        yield source_not_checked(str(source.files.root / SOURCE_BESIDE_GGUFS[0]))
 
 
 def source_not_checked(name: str) -> Skipped:
@@ -53,7 +55,7 @@ def source_not_checked(name: str) -> Skipped:
 
 
 def _absent_tokens(matched: MatchedSource) -> Iterator[str]:
-    tokens, wrapping = matched.source.tokens, matched.source.wrapping
+    tokens, wrapping = matched.source.tokens, matched.source.added_tokens
     for role in ("bos", "eos"):
         if (text := tokens.text_of(role)) and matched.by_text(text) is None:
             yield f"{tokens.named[role].file}: {role}_token is {excerpt(text)}, which is not in the vocabulary"
@@ -66,30 +68,30 @@ def _absent_tokens(matched: MatchedSource) -> Iterator[str]:
 def _disagreements(model: ResolvedModel, matched: MatchedSource) -> Iterator[str]:
     source, describe = matched.source, model.vocabulary.describe
     yield from _absent_tokens(matched)
-    for flag, tokens in ("add_bos_token", source.wrapping.prefix), ("add_eos_token", source.wrapping.suffix):
+    for flag, tokens in ("add_bos_token", source.added_tokens.prefix), ("add_eos_token", source.added_tokens.suffix):
         if tokens is not None and source.flags.get(flag, bool(tokens)) != bool(tokens):
             yield (
-                f"tokenizer_config.json: {flag} is {str(not tokens).lower()}, but {source.wrapping.file}: "
-                f"{source.wrapping.key}, which wins, adds {'a' if tokens else 'no'} token there"
+                f"tokenizer_config.json: {flag} is {str(not tokens).lower()}, but {source.added_tokens.file}: "
+                f"{source.added_tokens.key}, which wins, adds {'a' if tokens else 'no'} token there"
             )
     if not model.generates:
         return
-    for token in source.ends.usual[:8]:
+    for token in source.eos_ids.usual[:8]:
         if not matched.is_special(token):
-            yield f"{source.ends.file}: eos_token_id lists {describe(token)}, which is no special token"
+            yield f"{source.eos_ids.file}: eos_token_id lists {describe(token)}, which is not a special token"
     eos = matched.by_text(source.tokens.text_of("eos"))
-    if eos is not None and source.ends.usual and eos not in source.ends.usual:
+    if eos is not None and source.eos_ids.usual and eos not in source.eos_ids.usual:
         yield (
-            f"{source.tokens.named['eos'].file}: eos_token is {describe(eos)}, but {source.ends.file}: "
-            f"eos_token_id lists {model.vocabulary.describe_all(source.ends.usual)}"
+            f"{source.tokens.named['eos'].file}: eos_token is {describe(eos)}, but {source.eos_ids.file}: "
+            f"eos_token_id lists {model.vocabulary.describe_all(source.eos_ids.usual)}"
         )
 
 
-def _stated_once(model: ResolvedModel, matched: MatchedSource) -> Iterator[Fault]:
+def _only_in_post_processor(model: ResolvedModel, matched: MatchedSource) -> Iterator[Problem]:
     source = matched.source
     always_added = source.tokens.model_type in ("WordPiece", "Unigram")
     if model.kind == "chat" or always_added or not model.needed.suffix or source.flags.get("add_eos_token"):
         return
     summary = "a GGUF from an older converter will lack add_eos_token, and give wrong results"
     evidence = f"only {'; '.join(map(str, model.suffix.evidence))}"
-    yield warning(CONVERSION_LOSES, summary, evidence, "after converting, look at the GGUF with `check --source`")
+    yield warning(CONVERSION_LOSES, summary, evidence, "after converting, run `check --source` on the GGUF")

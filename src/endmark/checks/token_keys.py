@@ -1,12 +1,12 @@
-"""Chooses the key that should hold a token, and the token that a broken key should hold."""
+"""The GGUF keys that name a token: which key can hold a further stop token, and which token a broken key means."""
 
 from collections.abc import Iterable, Sequence
 
 from endmark.checks.model import ResolvedModel
 from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import set_token
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.key_patches import remove, set_token
+from endmark.formats.gguf.metadata import Patch
 
 BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
 _NAMES = {
@@ -18,38 +18,38 @@ _NAMES = {
 _ROLES = {keys.BOS: "bos", keys.EOS: "eos", keys.SEP: "sep", keys.UNK: "unk", keys.PAD: "pad", keys.MASK: "mask"}
 
 
-def add_stops(model: ResolvedModel, tokens: Iterable[int], after: Sequence[Edit] = ()) -> tuple[Edit, ...] | None:
-    """Edits that put each token in a stop slot and lose no other stop, or None if there is no room."""
+def add_stops(model: ResolvedModel, tokens: Iterable[int], after: Sequence[Patch] = ()) -> tuple[Patch, ...] | None:
+    """Patches that write each token to a free stop key and lose no other stop token. None if too few keys are free."""
     metadata, vocabulary = model.metadata.edited(after), model.vocabulary
-    held = {key: metadata.token(key) for key in keys.STOP_SLOTS}
+    held = {key: metadata.token(key) for key in keys.STOP_KEYS}
 
-    def has_named_token(slot: str) -> bool:
-        return bool(vocabulary.find_all(NEWEST.slot_names[slot]))
+    def has_named_token(key: str) -> bool:
+        return bool(vocabulary.find_all(NEWEST.names_by_key[key]))
 
-    def is_spare(slot: str) -> bool:
-        earlier = [held[key] for key in keys.STOP_SLOTS[: keys.STOP_SLOTS.index(slot)]]
-        return held[slot] is None or held[slot] in earlier
+    def is_free(key: str) -> bool:
+        earlier = [held[other] for other in keys.STOP_KEYS[: keys.STOP_KEYS.index(key)]]
+        return held[key] is None or held[key] in earlier
 
-    spare = sorted(filter(is_spare, (keys.EOT, keys.EOM)), key=lambda slot: held[slot] is not None)
+    free = sorted(filter(is_free, (keys.EOT, keys.EOM)), key=lambda key: held[key] is not None)
     # A FIM key switches off the search for its name, and llama-server writes two of them into infill prompts.
     can_infill = has_named_token(keys.FIM_PRE) or keys.FIM_PRE in metadata.values
-    fim_slots = (keys.FIM_PAD,) if can_infill else (keys.FIM_PAD, keys.FIM_SEP, keys.FIM_REP)
-    spare += [slot for slot in fim_slots if held[slot] is None and not has_named_token(slot)]
-    pinned = list(filter(model.facts.is_overridden, keys.STOP_SLOTS))
-    spare = [slot for slot in spare if slot not in pinned]
-    homeless = [token for token in tokens if token not in held.values()]
-    # Where the user has named a token's slot, `fix` writes that one.
-    named = {model.facts.stated.token(key): key for key in pinned}
-    others = [token for token in homeless if token not in named]
-    if len(others) > len(spare):
+    fim_keys = (keys.FIM_PAD,) if can_infill else (keys.FIM_PAD, keys.FIM_SEP, keys.FIM_REP)
+    free += [key for key in fim_keys if held[key] is None and not has_named_token(key)]
+    pinned = list(filter(model.is_overridden, keys.STOP_KEYS))
+    free = [key for key in free if key not in pinned]
+    unplaced = [token for token in tokens if token not in held.values()]
+    # Where the user has chosen a token's key with --set, `fix` writes that one.
+    named = {model.stated.token(key): key for key in pinned}
+    others = [token for token in unplaced if token not in named]
+    if len(others) > len(free):
         return None
-    slots = named | dict(zip(others, spare, strict=False))
-    return tuple(set_token(metadata, slots[token], token) for token in homeless)
+    chosen_keys = named | dict(zip(others, free, strict=False))
+    return tuple(set_token(metadata, chosen_keys[token], token) for token in unplaced)
 
 
 def candidates(model: ResolvedModel, key: str) -> list[int]:
     """The tokens that could be meant by `key`. Only a list of one is certain enough for a repair."""
-    contract, matched, vocabulary = model.needed, model.facts.source, model.vocabulary
+    contract, matched, vocabulary = model.needed, model.matched_source, model.vocabulary
     role = _ROLES.get(key)
     eos = contract.suffix if contract.eos is None else (contract.eos,)
     needed = {keys.BOS: contract.prefix, keys.EOS: eos, keys.SEP: () if model.generates else contract.suffix}.get(
@@ -60,39 +60,53 @@ def candidates(model: ResolvedModel, key: str) -> list[int]:
     if role and matched and (token := matched.by_text(matched.source.tokens.text_of(role))) is not None:
         return [token]
     if key == keys.EOS:
-        return end_tokens(model)
+        return end_of_text_tokens(model)
     names = () if key == keys.SEP and model.generates else _NAMES.get(key, ())
     special = list(filter(vocabulary.is_control, vocabulary.find_all(names)))
-    if special or not (model.facts.llama_vocab and model.facts.llama_vocab.always_wraps):
+    if special or not model.always_adds_tokens:
         return special
     # WordPiece splits text at brackets, so such a token is special whatever its type. The converter may respell it.
     return vocabulary.find_all(start + name for name in names for start in ("", "▁"))
 
 
-def end_tokens(model: ResolvedModel) -> list[int]:
+def end_of_text_tokens(model: ResolvedModel) -> list[int]:
     return list(filter(model.vocabulary.is_control, model.vocabulary.find_all(sorted(NEWEST.stop_names))))
 
 
-def refill(model: ResolvedModel, key: str) -> tuple[Edit, ...]:
-    """The edit that gives `key` its token, where there is no doubt which."""
+def refill(model: ResolvedModel, key: str) -> tuple[Patch, ...]:
+    """The patch that gives `key` its token, if only one token can be meant."""
     found = candidates(model, key)
     return (set_token(model.metadata, key, found[0]),) if len(found) == 1 else ()
 
 
-def fill_to_load(model: ResolvedModel, key: str) -> tuple[Edit, ...]:
+def is_used(model: ResolvedModel, key: str) -> bool:
+    """Whether any input or answer of this model has the token that `key` names."""
+    flags, always = model.llama_vocab.flags if model.llama_vocab else frozenset(), model.always_adds_tokens
+    return {
+        keys.EOS: model.generates or (keys.ADD_EOS in flags and not always),
+        keys.BOS: keys.ADD_BOS in flags or always or model.turns.uses_bos,
+        keys.SEP: always or (keys.ADD_SEP in flags and model.kind == "reranker"),
+    }.get(key, False)
+
+
+def refill_or_remove(model: ResolvedModel, key: str) -> tuple[Patch, ...]:
+    """For a key without a usable id."""
+    return refill(model, key) if is_used(model, key) else (remove(key),)
+
+
+def fill_to_load(model: ResolvedModel, key: str) -> tuple[Patch, ...]:
     """For a key that must name some token for the file to load, even if the model has no token for that role."""
-    llama_vocab = model.facts.llama_vocab
+    llama_vocab = model.llama_vocab
     if candidates(model, key) or llama_vocab is None:
         return refill(model, key)
-    stand_ins = []
+    substitutes = []
     if key == keys.MASK:
-        stand_ins = _stated_or_meant(model, keys.UNK)  # No input gets the mask.
-    elif key == keys.BOS and not llama_vocab.always_wraps:
+        substitutes = _stated_or_meant(model, keys.UNK)  # No input gets the mask.
+    elif key == keys.BOS and not llama_vocab.always_adds_tokens:
         # As in GPT-2, the EOS serves for both: where no input gets a BOS, or there is no other special token.
-        is_used = keys.ADD_BOS in llama_vocab.flags or model.turns.uses_bos
         special = list(filter(model.vocabulary.is_control, range(len(model.vocabulary))))
-        stand_ins = special if is_used else _stated_or_meant(model, keys.EOS)
-    return (set_token(model.metadata, key, stand_ins[0]),) if len(stand_ins) == 1 else ()
+        substitutes = special if is_used(model, key) else _stated_or_meant(model, keys.EOS)
+    return (set_token(model.metadata, key, substitutes[0]),) if len(substitutes) == 1 else ()
 
 
 def _stated_or_meant(model: ResolvedModel, key: str) -> list[int]:

@@ -1,15 +1,11 @@
-"""Makes the commands that a text advises ready to paste.
-
-Lower layers name a command in backticks, without its model, as they do not know how the user called it.
-"""
+"""Makes the commands in a piece of advice ready to paste, with the user's model and flags."""
 
 import os
-import re
 from argparse import Namespace
 from dataclasses import replace
 from itertools import count
 
-from endmark.advice import Advice
+from endmark.advice import Advice, Command
 from endmark.api.reports import Report
 from endmark.cli import options
 from endmark.cli.output import command_line
@@ -26,7 +22,6 @@ _REPEATED = {
     "export": _EVIDENCE,
     "undo": (),
 }
-_MENTION = re.compile(rf"`endmark ({'|'.join(_REPEATED)})((?: --[a-z-]+(?: [\w.=@][\w.=@-]*)?)*)`")
 
 
 def command(name: str, model: str, arguments: Namespace, *further: str) -> str:
@@ -45,17 +40,19 @@ def command(name: str, model: str, arguments: Namespace, *further: str) -> str:
     return command_line(words)
 
 
-def completed(text: str | Advice, model: str, arguments: Namespace) -> str:
-    text = str(text)
+def completed(advice: str, model: str, arguments: Namespace) -> str:
+    """A plain string has no commands, and stays as it is."""
+    parts = Advice(advice).parts
 
-    def whole(mention: re.Match[str]) -> str:
-        words = mention[2].split()
-        if _needs_the_user(words, arguments):
-            return f"`{mention[1]}{mention[2]}`"
-        line = command(mention[1], model, arguments, *(word for word in words if word != "--source"))
-        return line if mention.end() == len(text) else f"`{line}`"
+    def spelled(part: str | Command) -> str:
+        if isinstance(part, str):
+            return part
+        if _needs_a_value(part, arguments):
+            return part.hint
+        line = command(part.name, model, arguments, *(word for word in part.arguments if word != "--source"))
+        return line if part is parts[-1] else f"`{line}`"
 
-    return _MENTION.sub(whole, text)
+    return "".join(map(spelled, parts))
 
 
 def with_whole_commands(report: Report, model: str, arguments: Namespace) -> Report:
@@ -67,7 +64,7 @@ def in_a_failure(error: EndmarkError, arguments: Namespace) -> EndmarkError:
     model = vars(arguments).get("model")
     models = [model] if isinstance(model, str) else model or []
     if len(models) == 1 and not options.is_folder(models[0]):
-        return EndmarkError(completed(str(error), models[0], arguments))
+        return EndmarkError(completed(error.message, models[0], arguments))
     return error
 
 
@@ -75,11 +72,11 @@ def as_an_argument(name: str) -> str:
     return f"./{name}" if name.startswith("-") else redacted(name)
 
 
-def _needs_the_user(words: list[str], arguments: Namespace) -> bool:
-    """Whether a value is lacking, so that it can only be shown as a hint."""
-    has_placeholder = any(word.rpartition("=")[2].isupper() for word in words)
-    lacks_source = ("--source" in words or "source" in words) and not vars(arguments).get("source")
-    return has_placeholder or lacks_source or words[-1:] in (["--set"], ["--upstream"])
+def _needs_a_value(command: Command, arguments: Namespace) -> bool:
+    """Whether the user must supply something, so that the command can only be shown as a hint."""
+    has_placeholder = any(word.rpartition("=")[2].isupper() for word in command.arguments)
+    needs_source = not {"--source", "source"}.isdisjoint(command.arguments)
+    return has_placeholder or (needs_source and not vars(arguments).get("source"))
 
 
 def _is_a_source(model: str) -> bool:

@@ -1,4 +1,4 @@
-"""Find where an engine will depart from a model's contract."""
+"""Find where an engine will give a model other tokens than in training, or not stop where it should."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from endmark.api.diffing import diff
+from endmark.api.diffing import diff_with_skipped
 from endmark.cli import options
 from endmark.cli.output import print_json, print_lines
 from endmark.cli.report import documents, terminal
@@ -19,9 +19,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    changes = diff(arguments.a, arguments.b, engine=arguments.engine, **options.evidence(arguments))
+    changes, skipped = diff_with_skipped(arguments.a, arguments.b, arguments.engine, **options.evidence(arguments))
     if arguments.format == "json":
-        print_json(documents.diff_document(changes))
+        print_json(documents.diff_document(changes, skipped))
     else:
-        print_lines(terminal.change_lines(changes))
+        print_lines(terminal.change_lines(changes, skipped))
     return 1 if changes else 0

@@ -1,4 +1,4 @@
-"""Write Hugging Face files that agree with a GGUF's contract, for vLLM and transformers."""
+"""Write Hugging Face files that have a GGUF's tokenizer, chat template and stop tokens, for vLLM and transformers."""
 
 from argparse import ArgumentParser, Namespace
 

@@ -99,7 +99,7 @@ def _run_on_many(models: list[Found | Failure], arguments: Namespace) -> int:
                 print_lines([""])
             rows.append((name, str(len(repair.edits)), terminal.tally(repair.after)))
             statuses.append(_status(repair))
-    print_lines([*terminal.table(rows), *map(terminal.skipped_line, left_alone(arguments.model))])
+    print_lines([*terminal.table(rows), *terminal.skipped_lines(left_alone(arguments.model))])
     return max(statuses)
 
 
@@ -109,7 +109,7 @@ def _advising_a_copy(model: str, arguments: Namespace) -> Iterator[None]:
         yield
     except InPlaceRefused as error:
         command = advice.command("fix", model, arguments)
-        raise EndmarkError(f"{error}; write a copy instead: {command}") from error
+        raise EndmarkError(error.message, f"; write a copy instead: {command}") from error
 
 
 def _print(repair: Repair, arguments: Namespace) -> None:

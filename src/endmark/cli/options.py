@@ -26,19 +26,19 @@ def add_evidence(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help='your word on a token, pre or pooling key, such as eot="<|end|>"; may be repeated',
+        help='set a token, add_*, pre or pooling key yourself, such as eot="<|end|>"; may be repeated',
     )
 
 
 def add_template(parser: ArgumentParser) -> None:
     parser.add_argument("--template", metavar="FILE", help="use this chat template: a Jinja file, or the word source")
-    help_text = "let a strict template take a late system message, and user messages in a row"
+    help_text = "make a strict chat template accept a late system message, and several user messages in a row"
     parser.add_argument("--lenient", action="store_true", help=help_text)
 
 
 def engine(name: str) -> str:
     if app := APPS.get(name.lower()):
-        print(f"endmark: {app.says}", file=sys.stderr)
+        print(f"endmark: {app.explanation}", file=sys.stderr)
     return name
 
 

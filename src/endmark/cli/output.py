@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from endmark.cli.report.style import unstyled
+from endmark.errors import EndmarkError
 from endmark.repair.copy import Progress
 from endmark.text import shell_command
 
 # What the runners of GitHub, Azure and TeamCity obey anywhere in a line, and what GitHub's obeys at a line's start.
 _INLINE_COMMAND = re.compile(r"##(?=(?:vso|teamcity)?\[)")
 _LEADING_COMMAND = re.compile(r"(^|\r)([^\S\r\n]*)::", re.MULTILINE)
-# Such a command cannot be pasted, so it is shown as a hint.
-_WITHOUT_A_MODEL = re.compile(r"`endmark (?=(?:fix|undo)(?: --[a-z-]+)*`)")
 
 
 class RunnerCommand(str):
@@ -55,8 +54,9 @@ def print_json(document: Any) -> None:
     print(_INLINE_COMMAND.sub(r"#\\u0023", json.dumps(document, indent=2)))
 
 
-def print_failure(error: Exception) -> None:
-    print(f"endmark: {_WITHOUT_A_MODEL.sub('`', str(error))}", file=sys.stderr)
+def print_failure(error: EndmarkError) -> None:
+    # A command that still has no model cannot be pasted, so it is shown as a hint.
+    print(f"endmark: {error.message.as_hints()}", file=sys.stderr)
 
 
 def command_line(words: list[str]) -> str:

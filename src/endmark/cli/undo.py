@@ -1,4 +1,4 @@
-"""Give back a file or a source folder as it was before its first repair in place."""
+"""Restore a file or a source folder to what it was before its first repair in place."""
 
 from argparse import ArgumentParser, Namespace
 

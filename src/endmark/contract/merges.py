@@ -73,7 +73,7 @@ def _scored(tokens: Iterable[int], vocabulary: Vocabulary) -> Iterable[int]:
 
 @lru_cache(maxsize=1)
 def unreachable(merges: Merges, vocabulary: Vocabulary) -> Pieces:
-    """A word that is a token, in the parts at which the merges leave it. Llama 3 has 588 such, and most have none."""
+    """A word that is a token, in the parts that the merges stop at. Llama 3 has 588 such, and most have none."""
     from tokenizers import models
 
     ids = {token.decode(errors="replace"): number for number, token in enumerate(vocabulary.tokens)}

@@ -1,6 +1,6 @@
-"""How a byte-level BPE tokenizer cuts text into the pieces that merges never cross.
+"""How a byte-level BPE pre-tokenizer splits text into the pieces that merges never cross.
 
-One behaviour has many spellings, so two splitters are compared by what they do to a fixed set of texts.
+Many regular expressions behave alike, so two pre-tokenizers are compared by what they do to a fixed set of texts.
 """
 
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ class PreTokenizer:
 
 
 class SplitDifference(NamedTuple):
-    """A text that two splitters cut differently, where a token lies across one of the cuts."""
+    """A text that two pre-tokenizers split differently, where some token spans one of the differing boundaries."""
 
     text: str
     needed: Pieces
@@ -83,25 +83,25 @@ class SplitDifference(NamedTuple):
 
 @lru_cache(maxsize=64)
 def split_differences(needed: PreTokenizer, applied: PreTokenizer, vocabulary: Vocabulary) -> list[SplitDifference]:
-    """A cut that no token lies across changes no id: Qwen has no token of two digits, so it may cut numbers anyhow."""
+    """A boundary that no token spans changes no id. Qwen has no token of two digits, so it may split numbers anyhow."""
     if needed == applied:
         return []
     return [
         SplitDifference(text, ours, theirs)
         for text, ours, theirs in zip(TEXTS, needed.pieces, applied.pieces, strict=True)
-        if ours != theirs and any(map(vocabulary.holds, chain(_across_cuts(ours, theirs), _across_cuts(theirs, ours))))
+        if ours != theirs and any(map(vocabulary.holds, chain(_spanning(ours, theirs), _spanning(theirs, ours))))
     ]
 
 
-def _across_cuts(pieces: Pieces, other: Pieces) -> Iterator[str]:
-    """Each stretch within one of `pieces` that `other` cuts through."""
-    other_cuts = set(accumulate(map(len, other)))
+def _spanning(pieces: Pieces, other: Pieces) -> Iterator[str]:
+    """Each stretch within one of `pieces` that spans a boundary of `other`."""
+    boundaries = set(accumulate(map(len, other)))
     offset = 0
     for piece in pieces:
-        for cut in range(1, len(piece)):
-            if offset + cut in other_cuts:
-                for start in reversed(range(max(0, cut - _LONGEST_TOKEN), cut)):
-                    ends = range(cut + 1, min(len(piece), start + _LONGEST_TOKEN) + 1)
+        for boundary in range(1, len(piece)):
+            if offset + boundary in boundaries:
+                for start in reversed(range(max(0, boundary - _LONGEST_TOKEN), boundary)):
+                    ends = range(boundary + 1, min(len(piece), start + _LONGEST_TOKEN) + 1)
                     yield from (piece[start:end] for end in ends)
         offset += len(piece)
 

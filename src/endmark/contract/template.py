@@ -1,4 +1,4 @@
-"""A chat template, known by what it renders."""
+"""A chat template, known by what it renders for the probe chats."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -7,21 +7,25 @@ from typing import NamedTuple
 
 from endmark.text import printable
 
-_BEFORE, _AFTER = 30, 50
+_CHARACTERS_BEFORE, _CHARACTERS_AFTER = 30, 50
 
 
 @dataclass(frozen=True)
 class Template:
     chats: Mapping[str, str | None] = field(default_factory=dict, hash=False)
-    """The prompt for each probe chat, by the chat's description. None where the template raises."""
+    """The prompt for each probe chat, by the chat's description. None where the template raises an error."""
     mishandled: frozenset[str] = frozenset()
     """The chats that it was not written for. Another template may do better with them."""
-    start: str = ""
-    """A BOS that the tokenizer adds, so that it does not matter whether the template writes it."""
+    bos: str = ""
+    """A BOS that the tokenizer adds, so that it does not matter whether the template writes it too."""
+    unsupported: tuple[str, ...] = ()
+    """The Jinja features that it uses and the engine lacks."""
+    is_from_manifest: bool = False
+    """Whether a template in the model's manifest replaces the GGUF's."""
 
 
 class RenderingDifference(NamedTuple):
-    """A chat, and what each of two templates writes around the place where they part."""
+    """A chat, and what each of two templates writes around the first character that differs."""
 
     chat: str
     needed: str
@@ -29,11 +33,11 @@ class RenderingDifference(NamedTuple):
 
 
 def rendering_differences(needed: Template, applied: Template) -> Iterator[RenderingDifference]:
-    start = needed.start or applied.start
+    bos = needed.bos or applied.bos
     for chat, wanted in needed.chats.items():
         if chat in needed.mishandled or chat not in applied.chats:
             continue
-        texts = [text and text.removeprefix(start) for text in (wanted, applied.chats[chat])]
+        texts = [text and text.removeprefix(bos) for text in (wanted, applied.chats[chat])]
         if texts[0] != texts[1]:
             same = len(os.path.commonprefix([text or "" for text in texts]))  # noqa: RUF071 - these are no paths.
             yield RenderingDifference(chat, *(_around(text, same) for text in texts))
@@ -42,5 +46,5 @@ def rendering_differences(needed: Template, applied: Template) -> Iterator[Rende
 def _around(text: str | None, at: int) -> str:
     if text is None:
         return "an error"
-    start, end = max(0, at - _BEFORE), at + _AFTER
+    start, end = max(0, at - _CHARACTERS_BEFORE), at + _CHARACTERS_AFTER
     return f'"{"..." if start else ""}{printable(text[start:end])}{"..." if end < len(text) else ""}"'

@@ -1,4 +1,4 @@
-"""How text becomes ids, and where two tokenizers part."""
+"""How text becomes ids, and where two tokenizers differ."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -19,8 +19,8 @@ UNIGRAM = "Unigram"
 WORDPIECE = "WordPiece"
 
 Setting: TypeAlias = Literal["space_prefix", "squeezes_spaces", "lowercases", "strips_accents", "composes", "charsmap"]
-Aspect: TypeAlias = (
-    Literal["kind", "pre_tokenizer", "ignores_merges", "merges", "scores", "unknown", "marker_space", "rewrite"]
+TokenizerPart: TypeAlias = (
+    Literal["kind", "pre_tokenizer", "ignores_merges", "merges", "scores", "unknown", "space_after_special", "rewrite"]
     | Setting
     | TokenFault
 )
@@ -34,7 +34,7 @@ _SETTINGS: dict[Setting, tuple[str, str, str]] = {
     "composes": ("cafe\u0301", "café", "cafe\u0301"),
     "charsmap": ("ﬁne\tＡ", "fine A", "ﬁne\tＡ"),
 }
-# Their `text` names a value, such as `id 17`, and is no text to split.
+# Their `text` names a value, such as `id 17`, and is not a text to tokenize.
 _ABOUT_A_VALUE = ("kind", "scores", "unknown", *get_args(TokenFault))
 PLAIN_TEXT = "It is Cold at 5 past, they say."
 """A normalizer that changes this changes nearly every input."""
@@ -42,15 +42,15 @@ PLAIN_TEXT = "It is Cold at 5 past, they say."
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenizer:
-    """None stands for what is not known, or does not apply to the kind. It is never a difference."""
+    """None stands for a setting that the kind does not have. If anything else is None, the whole is `Unknown`."""
 
     kind: str | None = None
     vocabulary: Vocabulary | None = None
     """Spelled as in a GGUF. A source's has the type UNUSED at the ids of which it says nothing."""
-    markers: frozenset[int] = frozenset()
+    control_tokens: frozenset[int] = frozenset()
     """Tokens that count as CONTROL whatever their type."""
     unknown: int | None = None
-    """The id of text that no token spells."""
+    """The id of the unknown token."""
     names_unknown: bool = True
     """False where that id is only an engine's default, or a source has it where the converter does not look."""
     pre_tokenizer: PreTokenizer | None = None
@@ -58,8 +58,8 @@ class Tokenizer:
     merges: Merges | None = field(default=None, repr=False)
     scores: Sequence[float] | None = field(default=None, repr=False, hash=False)
     space_prefix: bool | None = None
-    marker_space: bool | None = None
-    """Whether the space prefix comes again after each marker."""
+    space_after_special: bool | None = None
+    """Whether the space prefix comes again after each special token."""
     squeezes_spaces: bool | None = None
     lowercases: bool | None = None
     strips_accents: bool | None = None
@@ -70,20 +70,20 @@ class Tokenizer:
     rewrite: tuple[str, str] | None = None
     """A text, and what a source's normalizer makes of it beyond the settings above."""
     contradiction: str | None = None
-    """How a source's steps are at odds with its own vocabulary. They are then evidence of nothing."""
+    """How a source's pre-tokenizer contradicts its own vocabulary. It is then not used as evidence."""
     is_source: bool = False
 
 
 class Mismatch(NamedTuple):
     """One way in which two tokenizers give other ids, with a text that shows it."""
 
-    aspect: Aspect
+    part: TokenizerPart
     text: str = ""
     needed: Pieces = ()
     applied: Pieces = ()
     tokens: tuple[int, ...] = ()
     is_slight: bool = False
-    """It touches few inputs, and a faithful conversion has it too."""
+    """It affects few inputs, and a faithful conversion has it too."""
 
     def quoted(self, pieces: Pieces) -> str:
         """One of the two sides, safe to print."""
@@ -94,8 +94,8 @@ class Mismatch(NamedTuple):
         return f'"{excerpt(shown)}"'
 
     def in_words(self, pieces: Pieces) -> str:
-        """The tokenizer of one of the two sides."""
-        if self.aspect in _ABOUT_A_VALUE:
+        """A phrase for the tokenizer that gives `pieces`."""
+        if self.part in _ABOUT_A_VALUE:
             return f"one in which {excerpt(self.text)} is {self.quoted(pieces)}"
         return f'one that takes "{excerpt(self.text)}" as {self.quoted(pieces)}'
 
@@ -111,11 +111,11 @@ def _mismatches(needed: Tokenizer, applied: Tokenizer) -> tuple[Mismatch, ...]:
 
 
 def mismatches(needed: Tokenizer | None, applied: Tokenizer | None) -> tuple[Mismatch, ...]:
-    """Several engines read a file alike, and a repair looks many times, so the last few answers are kept."""
+    """Several engines read a file alike, and a repair checks many times, so the last few answers are kept."""
     if needed is None or applied is None or needed == applied:
         return ()
     if applied.is_source and not needed.is_source:
-        return ()  # A source is the measure, and is never held to what was made of it.
+        return ()  # A source is the reference, and is never judged by a GGUF that was made from it.
     found = _mismatches(needed, applied)
     is_conversion = needed.is_source and not applied.is_source
     return found if is_conversion else tuple(each._replace(is_slight=False) for each in found)
@@ -124,9 +124,12 @@ def mismatches(needed: Tokenizer | None, applied: Tokenizer | None) -> tuple[Mis
 def _tokens(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
     if needed.vocabulary is None or applied.vocabulary is None:
         return
-    faults = vocabulary_diff.faults(needed.vocabulary, applied.vocabulary, needed.markers, applied.markers)
+    faults = vocabulary_diff.faults(
+        needed.vocabulary, applied.vocabulary, needed.control_tokens, applied.control_tokens
+    )
     for fault, tokens in faults.items():
-        # Fine-tunes rename markers and leave some without a row. Unigram's added tokens are never converted.
+        # Fine-tunes rename special tokens and leave some without an embedding row.
+        # Unigram's added tokens are never converted.
         is_usual = fault in ("renamed", "beyond") or (fault == "absent" and needed.kind == UNIGRAM)
         wanted, actual = (_entry(side, tokens[0], fault) for side in (needed.vocabulary, applied.vocabulary))
         yield Mismatch(fault, f"id {tokens[0]}", (wanted,), (actual,), tokens, is_slight=is_usual)
@@ -139,15 +142,23 @@ def _tokens(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
 def _entry(vocabulary: Vocabulary, token: int, fault: TokenFault) -> str:
     if token not in vocabulary:
         return ""
-    if fault not in ("broken_up", "mistyped"):
+    if fault not in ("not_whole", "mistyped"):
         return vocabulary.text(token)
     kind = vocabulary.type(token)
     return TokenType(kind).name if 0 <= kind < len(TokenType) else f"type {kind}"
 
 
 def _pieces(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
-    if (vocabulary := applied.vocabulary) is None:
-        return
+    if (vocabulary := applied.vocabulary) is not None:
+        yield from _pre_tokenization(needed, applied, vocabulary)
+    if needed.merges is not None and applied.merges is not None:
+        if ways := merges.first_other_merge(needed.merges, applied.merges, applied.kind == BYTE_LEVEL):
+            yield Mismatch("merges", "".join(ways[0]), *ways)
+    elif vocabulary is not None and applied.scores is not None and (pair := _misranked(needed, applied, vocabulary)):
+        yield _score_mismatch(needed, applied.scores, vocabulary, pair)
+
+
+def _pre_tokenization(needed: Tokenizer, applied: Tokenizer, vocabulary: Vocabulary) -> Iterator[Mismatch]:
     if (
         needed.pre_tokenizer
         and applied.pre_tokenizer
@@ -159,12 +170,6 @@ def _pieces(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
     if one_ignores_merges and needed.merges and (parts := merges.unreachable(needed.merges, vocabulary)):
         word = "".join(parts)
         yield Mismatch("ignores_merges", word, *(((word,), parts) if needed.ignores_merges else (parts, (word,))))
-    is_byte_level = applied.kind == BYTE_LEVEL
-    if needed.merges is not None and applied.merges is not None:
-        if ways := merges.first_other_merge(needed.merges, applied.merges, is_byte_level):
-            yield Mismatch("merges", "".join(ways[0]), *ways)
-    elif applied.scores is not None and (pair := _misranked(needed, applied, vocabulary)):
-        yield _score_mismatch(needed, applied.scores, vocabulary, pair)
 
 
 def _score_mismatch(
@@ -197,9 +202,13 @@ def _settings(needed: Tokenizer, applied: Tokenizer) -> Iterator[Mismatch]:
         is_slight = setting == "squeezes_spaces" and not wanted
         ways = (changed, unchanged) if wanted else (unchanged, changed)
         yield Mismatch(setting, text, ways[:1], ways[1:], is_slight=is_slight)
-    if needed.space_prefix and applied.space_prefix and {needed.marker_space, applied.marker_space} == {True, False}:
-        ways = ("<s> Hello", "<s>Hello") if needed.marker_space else ("<s>Hello", "<s> Hello")
-        yield Mismatch("marker_space", "<s>Hello", ways[:1], ways[1:], is_slight=True)
-    if needed.rewrite and needed.rewrite != applied.rewrite:
+    if (
+        needed.space_prefix
+        and applied.space_prefix
+        and {needed.space_after_special, applied.space_after_special} == {True, False}
+    ):
+        ways = ("<s> Hello", "<s>Hello") if needed.space_after_special else ("<s>Hello", "<s> Hello")
+        yield Mismatch("space_after_special", "<s>Hello", ways[:1], ways[1:], is_slight=True)
+    if needed.rewrite and applied.vocabulary is not None and needed.rewrite != applied.rewrite:
         text, rewritten = needed.rewrite
         yield Mismatch("rewrite", text, (rewritten,), (text,), is_slight=text != PLAIN_TEXT)

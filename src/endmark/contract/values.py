@@ -1,33 +1,35 @@
-"""The token contract: what a model needs, or what an engine will really do."""
+"""The token contract: what a model needs, or what an engine will really do.
+
+Either one is a table with a value for each aspect in `aspects.py`. A value is `Known`, `Unknown` or `NOT_APPLICABLE`,
+and an aspect that nobody has stated is unknown.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 from endmark.contract.template import Template
 from endmark.contract.tokenizer import Tokenizer
 
 Kind: TypeAlias = Literal["chat", "base", "embedding", "reranker"]
+Ids: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int | Literal["A", "B"], ...]
-End: TypeAlias = Literal["prefix", "suffix"]
-NoEnd: TypeAlias = Literal["mid-turn", "text", "tag"]
-"""Why generation must go on: the token parts reasoning from answer, is ordinary text, or is a tag such as `</s>`."""
+Position: TypeAlias = Literal["prefix", "suffix"]
+HarmfulStop: TypeAlias = Literal["mid-turn", "text", "tag"]
+"""Why a token must not stop generation: it follows the reasoning, is ordinary text, or is an HTML tag like `</s>`."""
 
 GENERATORS: tuple[Kind, ...] = ("chat", "base")
-# The fields that matter to each kind of model.
-FIELDS: Mapping[Kind, tuple[str, ...]] = {
-    **dict.fromkeys(GENERATORS, ("prefix", "suffix", "stop", "eos")),
-    "embedding": ("prefix", "suffix", "pooling"),
-    "reranker": ("pair", "prompt", "pooling"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contract:
-    """Token ids around an input and at the end of an answer, and how vectors are pooled."""
+    """The special tokens around an input, the stop tokens, and how vectors are pooled."""
 
     prefix: tuple[int, ...] = ()
+    """The ids that are added before an input, such as BOS or CLS."""
     suffix: tuple[int, ...] = ()
+    """The ids that are added after an input, such as EOS or SEP."""
     pair: Pair | None = None
     """The layout of two inputs, with "A" and "B" where their tokens go."""
     stop: tuple[int, ...] = ()
@@ -59,59 +61,233 @@ class Evidence:
         return f"{self.file}: {self.key} {self.said}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class NeededContract(Contract):
-    """What a model needs, with the leeway that it gives an engine."""
+class Known(NamedTuple):
+    value: Any
+    evidence: tuple[Evidence, ...] = ()
 
-    kind: Kind
-    evidence: Mapping[str, tuple[Evidence, ...]] = field(default_factory=dict)
-    """By the name of the field, and `kind`."""
-    alternatives: Mapping[int, frozenset[int]] = field(default_factory=dict)
-    """For a stop, the tokens that always come with it. Stopping on one of them is enough."""
-    why_no_end: Callable[[int], NoEnd | None] = lambda _: None
-    """Any further stop for which this gives no reason is harmless."""
-    opening: tuple[int, ...] | None = None
-    """The tokens that the chat template writes first. None without a template that renders."""
-    rules_out_prefix: bool = False
-    """Whether a source says beyond doubt that nothing goes before a text, even if the template writes it."""
-    markers: tuple[int, ...] = ()
-    """The template's turn markers, which must each stay one token."""
+
+class Unknown(NamedTuple):
+    """It never compares equal, so a report always lists the aspect as skipped."""
+
+    reason: str
+    check: str = ""
+    """The name of the skipped check in a report. By default it is the engine's name."""
+    assumed: Known | None = None
+    """A best guess, or the part that is known. A departure from it is a difference, but agreement proves nothing."""
+
+
+class NotApplicable(Enum):
+    NOT_APPLICABLE = auto()
+
+
+NOT_APPLICABLE = NotApplicable.NOT_APPLICABLE
+"""The model has no such need, or the engine has no such feature."""
+AspectValue: TypeAlias = Known | Unknown | NotApplicable
+_NOT_STATED = Unknown("endmark has no information on what the engine does here")
+
+
+class NeededStops(NamedTuple):
+    """The needed value of `stop`."""
+
+    ids: Ids = ()
+    alternatives: Mapping[int, frozenset[int]] = {}
+    """For a stop token, the tokens that always come with it. Stopping on any one of them is enough."""
+    why_harmful: Callable[[int], HarmfulStop | None] = lambda _: None
+    """Any further stop token for which this gives no reason is harmless."""
     before_answer: tuple[str, ...] = ()
-    """The stretches of markup that the model itself writes before its answer."""
-    is_bidirectional: bool = False
-    pools_prompt: bool = True
-    dense_layers: int = 0
+    """The markup that the model writes before its answer. No stop string may occur in it."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class AppliedContract(Contract):
-    """What an engine does with a model."""
+class AppliedStops(NamedTuple):
+    """The applied value of `stop`."""
 
-    unknown: Mapping[str, str] = field(default_factory=dict)
-    """The fields of which nothing can be said, each with the reason."""
+    ids: Ids = ()
     by_chance: frozenset[int] = frozenset()
-    """Those of `stop` that may or may not end generation."""
-    stop_strings: tuple[str, ...] = ()
-    chat_adds: tuple[int, ...] = ()
-    """What it puts before a rendered chat, once it has taken `chat_strips` off the start."""
-    chat_strips: tuple[int, ...] = ()
-    splits: Callable[[int], bool] = lambda _: False
-    """Whether a token's text in a prompt falls into pieces."""
-    lost_markers: tuple[int, ...] = ()
-    """Special tokens that it splits whatever their type."""
-    is_bidirectional: bool | None = None
-    refuses_chat: bool = False
-    """Whether it takes the model for an embedder, whatever the pooling."""
-    dense_layers: int | None = None
+    """Those of `ids` that may or may not stop generation."""
+    by_name: frozenset[int] = frozenset()
+    """Those that the engine recognises by their text, whatever the keys say."""
+    by_key: Mapping[str, int] = {}
+    """Those that a GGUF key names."""
+    by_string: frozenset[int] = frozenset()
+    """Those that stop only because a stop string spells them."""
+    strings: tuple[str, ...] = ()
+    suppressed: frozenset[int] = frozenset()
+    """Tokens that the engine never lets the model choose."""
+    has_one_key: bool = False
+    """Whether the converter's usual keys can give this engine only one stop token, the EOS."""
 
     @property
-    def sure_stops(self) -> frozenset[int]:
-        return frozenset(self.stop) - self.by_chance
+    def certain(self) -> frozenset[int]:
+        return frozenset(self.ids) - self.by_chance
 
 
-def plain(contract: Contract) -> Contract:
-    """Only what the public type has."""
-    return Contract(**{part.name: getattr(contract, part.name) for part in fields(Contract)})
+class ChatOpening(NamedTuple):
+    """The needed value of `prefix.chat`."""
+
+    tokens: Ids = ()
+    """The special tokens that the chat template writes first."""
+    forbids_prefix: bool = False
+    """Whether the source says for certain that no BOS goes before a plain text, even if the template writes one."""
+
+
+class ChatPrefix(NamedTuple):
+    """The applied value of `prefix.chat`: the engine takes `strips` off a rendered chat, and then prepends `adds`."""
+
+    adds: Ids = ()
+    strips: Ids = ()
+
+
+class SplitTokens(NamedTuple):
+    """The applied value of `special_tokens`: those that the engine splits into several tokens."""
+
+    by_type: Callable[[int], bool] = lambda _: False
+    """Whether it splits a token because of the token's type."""
+    always: Ids = ()
+
+
+class HeadLayers(NamedTuple):
+    """The value of `rerank.head`: the linear layers that give a reranker's score."""
+
+    layers: int
+    activation: str | None = None
+    """The function between two layers, if it is known."""
+
+
+class Origin(Enum):
+    """Which files an engine takes its values from."""
+
+    GGUF = auto()
+    CONVERTED_GGUF = auto()
+    """The GGUF that llama.cpp's converter would make of a Hugging Face folder."""
+    HF_FILES = auto()
+
+
+@dataclass(frozen=True)
+class _AspectTable:
+    values: Mapping[str, object] = field(default_factory=dict)
+    """By the aspect's name. A bare value counts as known."""
+
+    def __getitem__(self, aspect: str) -> AspectValue:
+        value = self.values.get(aspect, _NOT_STATED)
+        return value if isinstance(value, Known | Unknown | NotApplicable) else Known(value)
+
+    def updated(self, values: Mapping[str, object]) -> Self:
+        return replace(self, values={**self.values, **values})
+
+    def known_or_assumed(self, aspect: str) -> Known | None:
+        value = self[aspect]
+        return value if isinstance(value, Known) else value.assumed if isinstance(value, Unknown) else None
+
+    def get(self, aspect: str, default: Any = None) -> Any:
+        known = self.known_or_assumed(aspect)
+        return default if known is None else known.value
+
+    def evidence(self, aspect: str) -> tuple[Evidence, ...]:
+        known = self.known_or_assumed(aspect)
+        return known.evidence if known else ()
+
+    # The usual aspects with their types. Each is empty where nothing is known or assumed.
+
+    @property
+    def prefix(self) -> Ids:
+        return cast(Ids, self.get("prefix", ()))
+
+    @property
+    def suffix(self) -> Ids:
+        return cast(Ids, self.get("suffix", ()))
+
+    @property
+    def pair(self) -> Pair | None:
+        return cast(Pair | None, self.get("pair"))
+
+    @property
+    def stop(self) -> Ids:
+        return cast(Ids, self.get("stop", AppliedStops()).ids)
+
+    @property
+    def eos(self) -> int | None:
+        return cast(int | None, self.get("eos"))
+
+    @property
+    def pooling(self) -> str | None:
+        return cast(str | None, self.get("pooling"))
+
+    @property
+    def dense_layers(self) -> int:
+        return cast(int, self.get("pooling.dense", 0))
+
+    @property
+    def prompt(self) -> str | None:
+        return cast(str | None, self.get("rerank.prompt"))
+
+    @property
+    def answers(self) -> tuple[int, int] | None:
+        return cast(tuple[int, int] | None, self.get("rerank.answers"))
+
+    @property
+    def template(self) -> Template | None:
+        return cast(Template | None, self.get("template"))
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return cast(Tokenizer | None, self.get("tokenizer"))
+
+    def public(self) -> Contract:
+        return Contract(**{name: getattr(self, name) for name in Contract.__dataclass_fields__})
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeededContract(_AspectTable):
+    """What a model needs."""
+
+    kind: Kind
+
+    @property
+    def stops(self) -> NeededStops:
+        return cast(NeededStops, self.get("stop", NeededStops()))
+
+    @property
+    def chat_opening(self) -> ChatOpening | None:
+        return cast(ChatOpening | None, self.get("prefix.chat"))
+
+    @property
+    def turn_tokens(self) -> Ids:
+        """The chat template's role headers and end-of-turn tokens, each of which must stay one token."""
+        return cast(Ids, self.get("special_tokens", ()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppliedContract(_AspectTable):
+    """What an engine does with a model."""
+
+    engine: str = ""
+    origin: Origin = Origin.GGUF
+
+    @property
+    def stops(self) -> AppliedStops:
+        return cast(AppliedStops, self.get("stop", AppliedStops()))
+
+    @property
+    def chat_prefix(self) -> ChatPrefix:
+        return cast(ChatPrefix, self.get("prefix.chat", ChatPrefix()))
+
+    @property
+    def leaves_chats_to_template(self) -> bool:
+        """Whether it adds BOS and EOS only to plain texts, as Hugging Face's tokenizers do."""
+        return self["prefix.chat"] is NOT_APPLICABLE
+
+    @property
+    def split_tokens(self) -> SplitTokens:
+        return cast(SplitTokens, self.get("special_tokens", SplitTokens()))
+
+
+class Edit(NamedTuple):
+    """A repair, in no file's terms. The writer for a GGUF, a folder or a Modelfile turns it into patches."""
+
+    aspect: str
+    value: Any = None
+    """What the aspect must become, or the tokens to add or remove."""
+    action: Literal["set", "add", "remove"] = "set"
 
 
 def named_ids(contract: Contract) -> set[int]:

@@ -19,7 +19,7 @@ class TokenType(IntEnum):
 
 
 # The shapes that special tokens take: <|im_end|>, <turn|>, [INST], [|endofturn|].
-MARKER = re.compile(r"<(?!0x..>)(?=[^<>]{0,64}\w)[^<>\s]{1,64}>|\[(?=[^\[\]]{0,64}\w\w)[^\[\]\s]{2,64}\]")
+SPECIAL_TOKEN_SHAPE = re.compile(r"<(?!0x..>)(?=[^<>]{0,64}\w)[^<>\s]{1,64}>|\[(?=[^\[\]]{0,64}\w\w)[^\[\]\s]{2,64}\]")
 
 # The types that an engine looks for in a prompt before it splits the rest.
 _MATCHED_WHOLE = frozenset(map(int, (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)))
@@ -78,7 +78,7 @@ class Vocabulary:
 
     def is_plain_text(self, token: int) -> bool:
         """Whether neither its type nor its spelling marks the token as special."""
-        return not self.is_control(token) and not MARKER.fullmatch(self.text(token).lstrip("▁_ "))
+        return not self.is_control(token) and not SPECIAL_TOKEN_SHAPE.fullmatch(self.text(token).lstrip("▁_ "))
 
     def describe(self, token: int) -> str:
         """`<|im_end|> (2)`, safe to print."""
@@ -104,7 +104,7 @@ class Vocabulary:
 
     @cached_property
     def _rare(self) -> list[int]:
-        """The ids with a type in `_RARE`. They lie together, so most blocks are passed over in one step."""
+        """The ids with a type in `_RARE`. They lie together, so most blocks of ids are skipped in one step."""
         ids: list[int] = []
         for start in range(0, len(self), _BLOCK):
             types = self.types[start : min(start + _BLOCK, len(self))]

@@ -8,9 +8,15 @@ from typing import Literal, TypeAlias
 
 from endmark.contract.vocabulary import TokenType, Vocabulary
 
-TokenFault: TypeAlias = Literal["misspelled", "absent", "renamed", "beyond", "broken_up", "mistyped"]
-"""An ordinary token has another text. An added one is padding, has another name, or lies past the last id.
-An added token is not matched whole. A token does not print as its text, or is matched whole though it is ordinary."""
+TokenFault: TypeAlias = Literal["misspelled", "absent", "renamed", "beyond", "not_whole", "mistyped"]
+"""
+misspelled   an ordinary token has another text
+absent       an added token was converted as padding
+renamed      an added token has another text
+beyond       an added token lies past the last id
+not_whole    an added token is not matched whole
+mistyped     an ordinary token is not printed as its text, or is matched whole
+"""
 
 PADDING = re.compile(r"\[PAD\d+\]|")
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -18,7 +24,7 @@ _WHOLE = (*_HIDDEN, TokenType.USER_DEFINED)
 
 
 def faults(
-    needed: Vocabulary, applied: Vocabulary, needed_markers: frozenset[int], applied_markers: frozenset[int]
+    needed: Vocabulary, applied: Vocabulary, needed_control: frozenset[int], applied_control: frozenset[int]
 ) -> dict[TokenFault, tuple[int, ...]]:
     if needed is applied:
         return {}
@@ -33,7 +39,7 @@ def faults(
         if token not in needed or needed.type(token) == TokenType.UNUSED or PADDING.fullmatch(needed.text(token)):
             continue
         if fault := _text_fault(needed, applied, token) or _type_fault(
-            needed, applied, token, token in needed_markers, token in applied_markers
+            needed, applied, token, token in needed_control, token in applied_control
         ):
             found[fault].append(token)
     return {fault: tuple(tokens) for fault, tokens in found.items()}
@@ -50,7 +56,7 @@ def _text_fault(needed: Vocabulary, applied: Vocabulary, token: int) -> TokenFau
     if len(spellings) == 1 or (not is_ordinary and held.removeprefix("▁") == text.removeprefix("▁")):
         return None
     if is_ordinary:
-        # A GGUF cannot hold a zero byte in a token, and a fine-tune may give a rare token's place to a marker.
+        # A GGUF cannot hold a zero byte in a token, and a fine-tune may give a rare token's id to a special token.
         return "renamed" if "\0" in text or applied.type(token) in _WHOLE else "misspelled"
     return "absent" if PADDING.fullmatch(held) else "renamed"
 
@@ -64,9 +70,9 @@ def _type_fault(
     if wanted in _WHOLE and actual not in _WHOLE:
         # SentencePiece's own merges make the runs of blanks that tokenizer.json also lists as added.
         is_blank = not applied.text(token).strip("▁\n\t") and actual == TokenType.NORMAL
-        return None if is_blank and needed.holds("<0x00>") else "broken_up"
+        return None if is_blank and needed.holds("<0x00>") else "not_whole"
     if wanted in _HIDDEN or may_be_hidden:
         return None
     if wanted == TokenType.NORMAL and not needed.is_plain_text(token) and actual != TokenType.BYTE:
-        return None  # SentencePiece's own markers need not be among a source's added tokens.
+        return None  # SentencePiece's own special tokens need not be among a source's added tokens.
     return "mistyped"

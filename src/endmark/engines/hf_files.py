@@ -1,46 +1,55 @@
-"""What the engines that load a source's own tokenizer have in common. They differ in where they stop."""
+"""What the engines that load a Hugging Face tokenizer have in common. They differ in their stop tokens."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from endmark.contract.values import AppliedContract, Kind
-from endmark.engines.profile import TemplateLoader, Unknown, View
-from endmark.engines.templates import in_source
+from endmark.contract.values import NOT_APPLICABLE, AppliedContract, AppliedStops, Kind, Origin, SplitTokens, Unknown
+from endmark.engines.chat_templates import source_template
+from endmark.engines.profile import CannotPredict, EngineView, TemplateLoader
+from endmark.formats.hf.tokens import SourceToken
 from endmark.formats.loaded_model import LoadedModel
 
 if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
 
+# `apply_chat_template` adds nothing to what the template writes, and there is no route for infill.
+HF_TOKENIZER: dict[str, object] = {
+    "prefix.chat": NOT_APPLICABLE,
+    "infill": NOT_APPLICABLE,
+    "pooling.refuses_chat": False,
+}
 
-def read_source_files(
-    loaded: LoadedModel,
+
+def read_hf_files(
+    model: LoadedModel,
     kind: Kind,
     stops: Callable[["Source", int | None], Iterable[int | None]],
     template_loaders: tuple[TemplateLoader, ...] = ("tokenizer", "processor"),
-) -> View:
+) -> EngineView:
     """`stops` is given the source and its tokenizer's EOS."""
-    if loaded.source is None:
-        raise Unknown("it reads Hugging Face files, not the GGUF; name them with --source")
-    source, wrapping = loaded.source.source, loaded.source.source.wrapping
-    eos_text = source.tokens.text_of("eos")
-    eos = source.tokens.ids.get(eos_text or "", loaded.source.by_text(eos_text))
-    pair = [item if isinstance(item, str) else item.id for item in wrapping.pair or ()]
-    stated = {"prefix": wrapping.prefix, "suffix": wrapping.suffix, "pooling": source.pooling}
-    unknown = {field: f"the source's files leave the {field} to it" for field, said in stated.items() if said is None}
-    pooling = source.pooling.name if source.pooling else None
-    if kind == "reranker":
-        unknown |= dict.fromkeys(("prompt", "pooling"), "how it scores a pair is set at its launch")
-    templates = source.chat_templates
+    if model.matched_source is None or (source := model.source) is None:
+        raise CannotPredict("the engine reads Hugging Face files and not the GGUF's keys; name them with --source")
+    added, templates, eos_text = source.added_tokens, source.chat_templates, source.tokens.text_of("eos")
+    eos = source.tokens.ids.get(eos_text or "", model.matched_source.by_text(eos_text))
+    pair = (item if isinstance(item, str) else item.id for item in added.pair or ())
     finds_template = templates.of_tokenizer or (templates.has_processor and "processor" in template_loaders)
-    applied = AppliedContract(
-        prefix=tuple(token.id for token in wrapping.prefix or () if token.id is not None),
-        suffix=tuple(token.id for token in wrapping.suffix or () if token.id is not None and kind != "chat"),
-        pair=tuple(item for item in pair if item is not None) or None,
-        stop=tuple(sorted({token for token in stops(source, eos) if token is not None})),
-        eos=eos,
-        template=in_source(loaded) if finds_template else None,
-        pooling=pooling,
-        tokenizer=source.tokenizer,
-        unknown=unknown,
-    )
-    return View(applied, template_loaders=template_loaders)
+    not_stated = Unknown("the Hugging Face files do not say, so the engine's own default applies")
+
+    def ids(tokens: tuple[SourceToken, ...] | None) -> tuple[int, ...] | Unknown:
+        return not_stated if tokens is None else tuple(token.id for token in tokens if token.id is not None)
+
+    values = HF_TOKENIZER | {
+        "tokenizer": source.tokenizer,
+        "template": source_template(model) if finds_template else None,
+        "eos": eos,
+        "stop": AppliedStops(tuple(sorted({token for token in stops(source, eos) if token is not None}))),
+        "special_tokens": SplitTokens(),
+        "prefix": ids(added.prefix),
+        "suffix": () if kind == "chat" else ids(added.suffix),
+        "pair": tuple(item for item in pair if item is not None) or not_stated,
+        "pooling": source.pooling.name if source.pooling else not_stated,
+    }
+    if kind == "reranker":
+        by_flags = ("pooling", "rerank.prompt", "rerank.head", "rerank.answers", "rerank.segment_ids")
+        values |= dict.fromkeys(by_flags, Unknown("that depends on how the engine is started"))
+    return EngineView(AppliedContract(values, origin=Origin.HF_FILES), template_loaders=template_loaders)

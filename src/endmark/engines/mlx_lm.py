@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from endmark.engines.hf_files import read_source_files
+from endmark.advice import Advice
+from endmark.engines.hf_files import read_hf_files
 from endmark.engines.profile import Profile
 
 if TYPE_CHECKING:
@@ -13,15 +14,15 @@ if TYPE_CHECKING:
 
 def _stops(source: "Source", eos: int | None) -> Iterable[int | None]:
     """`load_config` and `TokenizerWrapper`. It does not look under `text_config`."""
-    return eos, *(source.loaded_eos_ids.generation or source.ends.config)
+    return eos, *(source.loaded_eos_ids.generation or source.eos_ids.config)
 
 
 PROFILE = Profile(
     name="mlx-lm",
-    read=partial(read_source_files, stops=_stops, template_loaders=("tokenizer",)),
-    stop_cure="no edit to the GGUF helps; run `fix` on the source",
-    end_flags=lambda ends: ["--extra-eos-token", *ends.missing_texts],
+    read=partial(read_hf_files, stops=_stops, template_loaders=("tokenizer",)),
+    stop_advice=lambda _: Advice("mlx-lm does not read the GGUF's keys, so run `fix` on the source"),
+    stop_flags=lambda stops: ["--extra-eos-token", *stops.missing_texts],
     flags_note="Only mlx_lm.generate takes --extra-eos-token; mlx_lm.server and mlx_lm.chat need the edit.",
-    runs_sources=True,
+    runs_hf_folders=True,
     only_if_chosen=True,
 )

@@ -1,69 +1,86 @@
-"""Ollama. Up to 0.24 a runner of its own takes many architectures; later releases run all in llama-server."""
+"""Ollama. Up to 0.24 it runs many architectures in its own Go runner; later releases run all in llama-server."""
 
 from dataclasses import replace
 
-from endmark.contract.values import Kind
-from endmark.engines.llama_cpp.profiles import read_as_library
-from endmark.engines.profile import Profile, View
-from endmark.engines.templates import in_gguf
+from endmark.contract.values import ChatPrefix, Kind, Known, Unknown
+from endmark.engines.chat_templates import gguf_template
+from endmark.engines.llama_cpp.profiles import read
+from endmark.engines.profile import EngineView, Profile
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import set_text
+from endmark.formats.gguf.key_patches import set_text
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
 from endmark.formats.template.chats import ONE_TURN, SEVERAL_TURNS, SYSTEM, WITH_SYSTEM
 from endmark.formats.template.probes import Rendering
 
-# `OllamaEngineRequired` in fs/ggml/ggml.go, less the encoders.
-_OWN_RUNNER = (
+# `OllamaEngineRequired` in fs/ggml/ggml.go, without the encoders.
+_GO_RUNNER = (
     *("deepseek2", "deepseekocr", "gemma3", "gemma3n", "gemma4", "glm4moelite", "glmocr", "gptoss", "gpt-oss"),
     *("laguna", "lfm2", "llama4", "mistral3", "mllama", "nemotron_h", "nemotron_h_moe", "olmo3", "qwen25vl"),
     *("qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "qwen3vl", "qwen3vlmoe"),
 )
-_GEMMA_END = 106
+_GEMMA_END_OF_TURN = 106
 
 
-def _read(loaded: LoadedModel, kind: Kind) -> View:
-    metadata, packaging = loaded.metadata, loaded.packaging
+def _read(model: LoadedModel, kind: Kind) -> EngineView:
+    metadata, manifest = model.metadata, model.manifest
     if metadata.architecture == "gemma4":
-        # Its own files of Gemma 4 call their tokenizer "llama", which it corrects as it loads them.
+        # Ollama's own files of Gemma 4 call their tokenizer "llama", which it corrects as it loads them.
         metadata = metadata.edited([set_text(keys.TOKENIZER_MODEL, "gemma4")])
-    view, vocabulary = read_as_library(replace(loaded, metadata=metadata), kind), metadata.vocabulary
-    stop = set(view.applied.stop)
-    if metadata.architecture in _OWN_RUNNER:
-        stop &= _own_runners_stops(metadata)  # Both must stop.
-        view = view._replace(stop_list_key=keys.EOS_LIST)
-        if packaging or metadata.values.get(keys.TOKENIZER_MODEL) != loaded.metadata.values.get(keys.TOKENIZER_MODEL):
-            # Its library's files count on that runner's own tokenizer, whatever their keys say.
-            view = view._replace(applied=replace(view.applied, tokenizer=None))
-    # 0.24 matches `stop` parameters against special tokens' text too.
-    named = vocabulary.find_all(packaging.stop_strings if packaging else ())
-    stop |= {token for token in named if not vocabulary.is_plain_text(token)}
+    view, vocabulary = read(replace(model, metadata=metadata), kind, is_server=False), metadata.vocabulary
+    stops, prefix = view.applied.stops, view.applied.prefix
+    ids = set(stops.ids)
+    if metadata.architecture in _GO_RUNNER:
+        ids &= _go_runner_stops(metadata)  # A token counts only if it stops both runners.
+        view, stops = view._replace(stop_list_key=keys.EOS_LIST), stops._replace(has_one_key=True)
+        if manifest or metadata.values.get(keys.TOKENIZER_MODEL) != model.metadata.values.get(keys.TOKENIZER_MODEL):
+            # The files in Ollama's library count on that tokenizer, whatever their keys say.
+            reason = (
+                "Ollama may run this architecture with a tokenizer of its own; to check the keys: --engine llama.cpp"
+            )
+            view = view.updated({"tokenizer": Unknown(reason)})
+    # 0.24 matches `stop` parameters against the text of special tokens too.
+    strings = tuple(filter(None, manifest.stop_strings)) if manifest else ()
+    by_string = frozenset(token for token in vocabulary.find_all(strings) if not vocabulary.is_plain_text(token)) - ids
     # `tokenizerAddsBOS` in llm/llama_server.go. It does not matter where the GGUF's template is not used.
     names = (metadata.architecture, metadata.text(keys.PRE_TOKENIZER))
     strips = metadata.flag(keys.ADD_BOS) or any(name.startswith(("gemma4", "lfm2")) for name in names)
-    applied = replace(
-        view.applied,
-        stop=tuple(sorted(stop)),
-        chat_strips=view.applied.prefix if strips or (packaging and packaging.displaces_template) else (),
-        refuses_chat=metadata.pooling_key in metadata.values,
-        stop_strings=tuple(filter(None, packaging.stop_strings)) if packaging else (),
-        template=in_gguf(loaded, _rendering(loaded), view.applied.prefix),
+    return view.updated(
+        {
+            "stop": stops._replace(ids=tuple(sorted(ids | by_string)), by_string=by_string, strings=strings),
+            "prefix.chat": ChatPrefix(prefix, prefix if strips or (manifest and manifest.replaces_template) else ()),
+            "pooling.refuses_chat": metadata.pooling_key in metadata.values,
+            "template": _template(model, prefix),
+        }
     )
-    return view._replace(applied=applied, runs_own_template=not (packaging and packaging.displaces_template))
 
 
-def _rendering(loaded: LoadedModel) -> Rendering | None:
-    packaging, own = loaded.packaging, loaded.own_rendering
-    if packaging is None:
+def _template(model: LoadedModel, prefix: tuple[int, ...]) -> Known | Unknown:
+    value, manifest = gguf_template(model, _rendering(model), prefix), model.manifest
+    if not (manifest and manifest.replaces_template):
+        return value
+    rendered = value.assumed if isinstance(value, Unknown) else value
+    assert rendered is not None
+    known = Known(replace(rendered.value, is_from_manifest=True))
+    if manifest.rendering is None:
+        return Unknown("Ollama renders this model's chats with built-in code", assumed=known)
+    if failure := manifest.rendering.failure:
+        return Unknown(f"the manifest's Go template could not be rendered: {failure}", "ollama-template", known)
+    return known
+
+
+def _rendering(model: LoadedModel) -> Rendering | None:
+    manifest, own = model.manifest, model.own_rendering
+    if manifest is None:
         return own
-    rendering = (packaging.rendering or Rendering()) if packaging.displaces_template else own
-    if not (rendering and packaging.system):
+    rendering = (manifest.rendering or Rendering()) if manifest.replaces_template else own
+    if not (rendering and manifest.system):
         return rendering
-    # The `system` layer goes before every chat that has no system message. That is what it is for, and so it
-    # counts only where it displaces the template's own text.
+    # The manifest's system prompt goes before every chat that has none. That is its purpose, so it is a difference
+    # only where it replaces the template's own default system prompt.
     chats = {name: text for name, text in rendering.chats.items() if name in (WITH_SYSTEM, SEVERAL_TURNS)}
     if own and WITH_SYSTEM in chats and _has_default_system(own):
-        chats[ONE_TURN] = chats[WITH_SYSTEM].replace(SYSTEM, packaging.system)
+        chats[ONE_TURN] = chats[WITH_SYSTEM].replace(SYSTEM, manifest.system)
     return Rendering(chats=chats)
 
 
@@ -72,9 +89,10 @@ def _has_default_system(rendering: Rendering) -> bool:
     return len(alone) > len(given) > 0
 
 
-def _own_runners_stops(metadata: Metadata) -> set[int | None]:
-    gemma_end = [metadata.token(keys.EOT) or _GEMMA_END] if metadata.architecture in ("gemma3", "gemma4") else []
-    return {metadata.token(keys.EOS), *metadata.integers(keys.EOS_LIST), *gemma_end}
+def _go_runner_stops(metadata: Metadata) -> set[int | None]:
+    is_gemma = metadata.architecture in ("gemma3", "gemma4")
+    end_of_turn = [metadata.token(keys.EOT) or _GEMMA_END_OF_TURN] if is_gemma else []
+    return {metadata.token(keys.EOS), *metadata.integers(keys.EOS_LIST), *end_of_turn}
 
 
-PROFILE = Profile(name="ollama", read=_read, runs_packages=True)
+PROFILE = Profile(name="ollama", read=_read, runs_manifests=True)

@@ -1,74 +1,75 @@
-"""What a profile is. Rules read these fields, and never an engine's name."""
+"""What an engine profile is. Other layers read these fields, and never test an engine's name."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
+from endmark.advice import Advice, Command
 from endmark.contract.values import AppliedContract, Kind
 from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.formats.gguf import keys
 from endmark.formats.loaded_model import LoadedModel
 
 TemplateLoader: TypeAlias = Literal["tokenizer", "processor"]
+SERVE = Advice("this cannot be fixed in GGUF metadata, but ", Command("serve"), " corrects it")
 
 
-class Unknown(Exception):
+class CannotPredict(Exception):
     """Nothing can be said of this model in this engine. The message says why."""
 
 
-class Refused(Unknown):
-    """The engine will not load the file, as it does not know its kind of tokenizer."""
+class UnknownTokenizer(CannotPredict):
+    """The engine will not load the file, because it does not know its `tokenizer.ggml.model`."""
 
 
-class View(NamedTuple):
-    """One engine's reading of one model."""
+class EngineView(NamedTuple):
+    """How one engine reads one model. Rules see only `applied`; the rest is for preconditions and for writers."""
 
-    applied: AppliedContract = AppliedContract()
+    applied: AppliedContract
     llama_vocab: LlamaVocab | None = None
     """Set for the engines that are built on llama.cpp."""
     id_keys: tuple[str, ...] = ()
-    """The GGUF's id keys that it reads. Without any, no edit to a GGUF reaches it."""
+    """The GGUF's token id keys that it reads."""
     stop_list_key: str | None = None
-    """A list of further ends, where it counts on the EOS key alone."""
+    """A key with a list of stop tokens, for an engine that otherwise reads only the EOS key."""
     suffix_key: str = keys.EOS
-    runs_own_template: bool = True
-    """False where a template from elsewhere displaces the model's."""
-    has_own_jinja: bool = False
+    """The key of the token that it appends."""
     template_loaders: tuple[TemplateLoader, ...] = ("tokenizer",)
     """Whose chat template it may use, where a source's tokenizer and processor have different ones."""
-    name: str = ""
-    unknown: str | None = None
-    """Why nothing can be said. `applied` is then empty."""
-    is_refused: bool = False
+    failure: CannotPredict | None = None
+    """Why nothing can be said. Every aspect of `applied` is then unknown."""
 
     @property
-    def stop_keys(self) -> list[str]:
-        return [key for key in self.id_keys if key in keys.STOP_SLOTS]
+    def name(self) -> str:
+        return self.applied.engine
+
+    def updated(self, values: dict[str, object]) -> "EngineView":
+        return self._replace(applied=self.applied.updated(values))
 
 
-class Ends(NamedTuple):
-    """A stop set, in each form that a flag may take."""
+class StopOverride(NamedTuple):
+    """The right stop tokens, in each form that a launch flag may take."""
 
     ids: list[int]
     missing_texts: list[str]
     generation_folder: Callable[[], Path]
-    """Writes a corrected generation config."""
+    """Writes a corrected generation_config.json, and gives its folder."""
 
 
 class Profile(NamedTuple):
     name: str
-    read: Callable[[LoadedModel, Kind], View]
-    stop_cure: str = "no key cures it; `endmark serve` does"
-    """What makes it stop where no edit does. `{ids}` stands for the stop set."""
-    takes_keys: bool = False
-    """Whether it can be told a GGUF's keys at launch."""
-    end_flags: Callable[[Ends], list[str]] | None = None
+    read: Callable[[LoadedModel, Kind], EngineView]
+    stop_advice: Callable[[list[int]], Advice] = lambda _: SERVE
+    """Given the stop tokens, what makes the engine stop where no edit does."""
+    overrides_keys: bool = False
+    """Whether a launch flag can override a GGUF's keys."""
+    stop_flags: Callable[[StopOverride], list[str]] | None = None
     template_flag: str | None = None
     flags_note: str = ""
     """What whoever uses its launch flags must know."""
-    runs_sources: bool = False
-    """Whether it runs a source folder as it is. Such engines are the default for one."""
-    runs_packages: bool = False
-    """Whether it is the default for a model that has a manifest."""
+    runs_hf_folders: bool = False
+    """Whether it runs a Hugging Face folder as it is. Such engines are the default for a folder."""
+    runs_manifests: bool = False
+    """Whether it is the default for a model that has an Ollama manifest."""
     only_if_chosen: bool = False
-    """An older build, say, of which those who did not choose it need not hear."""
+    """Whether it is checked only when the user names it, as an older build is."""

@@ -1,18 +1,20 @@
 """The engines by name. A new one is a file beside this, and an entry in `PROFILES`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
-from endmark.contract.values import Kind
+from endmark.contract.aspects import ASPECTS
+from endmark.contract.values import AppliedContract, Kind, Unknown
 from endmark.engines import llama_cpp_python, mlx_lm, ollama, sglang, transformers, vllm
-from endmark.engines.llama_cpp import profiles
-from endmark.engines.profile import Refused, Unknown, View
+from endmark.engines.llama_cpp import profiles as llama_cpp
+from endmark.engines.profile import CannotPredict, EngineView
 from endmark.errors import UsageError
 from endmark.formats.loaded_model import LoadedModel
 from endmark.text import excerpt
 
 _ALL = (
-    *profiles.PROFILES,
+    *llama_cpp.PROFILES,
     llama_cpp_python.PROFILE,
     ollama.PROFILE,
     vllm.PROFILE,
@@ -27,23 +29,25 @@ DEFAULT = _ALL[0].name
 class App(NamedTuple):
     """A program that users know by its own name, and that runs one of the engines."""
 
-    says: str
+    explanation: str
     for_ggufs: str = DEFAULT
-    for_sources: str = DEFAULT
+    for_folders: str = DEFAULT
 
 
 APPS = {
-    "lmstudio": App("LM Studio runs GGUFs in llama.cpp, and MLX folders in mlx-lm", for_sources=mlx_lm.PROFILE.name),
+    "lmstudio": App("LM Studio runs GGUFs in llama.cpp, and MLX folders in mlx-lm", for_folders=mlx_lm.PROFILE.name),
     "jan": App("Jan runs GGUFs in llama.cpp"),
     "koboldcpp": App("KoboldCpp runs GGUFs in a fork of llama.cpp, which may differ from it"),
 }
 
 
-def view(name: str, loaded: LoadedModel, kind: Kind) -> View:
+def view(name: str, model: LoadedModel, kind: Kind) -> EngineView:
     try:
-        return PROFILES[name].read(loaded, kind)._replace(name=name)
-    except Unknown as error:
-        return View(name=name, unknown=str(error), is_refused=isinstance(error, Refused))
+        read = PROFILES[name].read(model, kind)
+    except CannotPredict as failure:
+        unknown = {aspect.name: Unknown(str(failure)) for aspect in ASPECTS}
+        return EngineView(AppliedContract(unknown, engine=name), failure=failure)
+    return read._replace(applied=replace(read.applied, engine=name))
 
 
 def checked_engines(chosen: Iterable[str]) -> tuple[str, ...]:
@@ -55,11 +59,11 @@ def checked_engines(chosen: Iterable[str]) -> tuple[str, ...]:
     return tuple(PROFILES) if "all" in names else names
 
 
-def engines_for(loaded: LoadedModel, chosen: tuple[str, ...] = ()) -> tuple[str, ...]:
+def engines_for(model: LoadedModel, chosen: tuple[str, ...] = ()) -> tuple[str, ...]:
     """The engines that must be right: the user's choice, or else those that run such a model."""
-    by_app = {name: app.for_sources if loaded.is_hf_folder else app.for_ggufs for name, app in APPS.items()}
+    by_app = {name: app.for_folders if model.is_hf_folder else app.for_ggufs for name, app in APPS.items()}
     chosen = tuple(dict.fromkeys(by_app.get(name, name) for name in chosen))
-    if loaded.is_hf_folder:
-        return chosen or tuple(name for name, profile in PROFILES.items() if profile.runs_sources)
-    packaged = (name for name, profile in PROFILES.items() if profile.runs_packages and loaded.packaging)
-    return chosen or tuple(packaged) or (DEFAULT,)
+    if model.is_hf_folder:
+        return chosen or tuple(name for name, profile in PROFILES.items() if profile.runs_hf_folders)
+    for_manifest = (name for name, profile in PROFILES.items() if profile.runs_manifests and model.manifest)
+    return chosen or tuple(for_manifest) or (DEFAULT,)

@@ -1,60 +1,75 @@
-"""transformers 5.27, given a source folder or `gguf_file`."""
+"""transformers 5.27, given a Hugging Face folder or `gguf_file`."""
 
 import re
-from dataclasses import replace
 
-from endmark.contract.values import AppliedContract, Kind
+from endmark.advice import Advice, Command
+from endmark.contract.tokenizer import BYTE_LEVEL, Tokenizer
+from endmark.contract.values import AppliedContract, AppliedStops, Kind, Known, SplitTokens, Unknown
 from endmark.contract.vocabulary import TokenType, Vocabulary
-from endmark.engines.hf_files import read_source_files
-from endmark.engines.llama_cpp.profiles import NO_PAIRS, unknown_tokenizer
-from endmark.engines.profile import Profile, View
-from endmark.engines.templates import in_gguf
+from endmark.engines.chat_templates import gguf_template
+from endmark.engines.hf_files import HF_TOKENIZER, read_hf_files
+from endmark.engines.llama_cpp.profiles import CANNOT_RERANK, does_not_know_tokenizer
+from endmark.engines.llama_cpp.tokenization import array_under
+from endmark.engines.profile import CannotPredict, EngineView, Profile
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
 
-_TOKENIZERS = ("llama", "gpt2", "t5", "gemma4")
+_TOKENIZER_TYPES = ("llama", "gpt2", "t5", "gemma4")
 _ID_KEYS = (keys.BOS, keys.EOS, keys.UNK, keys.PAD)
 _IN_BYTE_ALPHABET = re.compile("[!-~¡-¬®-Ń]*")
 _GEMMA4_STOP = (1, 50, 106)
 
 
-def _in_a_folder(loaded: LoadedModel, kind: Kind) -> View:
+def _read(model: LoadedModel, kind: Kind) -> EngineView:
+    return _read_folder(model, kind) if model.is_hf_folder else read_gguf(model, kind)
+
+
+def _read_folder(model: LoadedModel, kind: Kind) -> EngineView:
     # `generate` ignores the tokenizer's EOS.
-    view = read_source_files(loaded, kind, lambda source, _: source.loaded_eos_ids.usual)
-    if loaded.source and (ends := loaded.source.source.ends).generation is None and not ends.has_config:
-        unknown = {"stop": "it stops as the base model's files say, and the folder has no config.json"}
-        return view._replace(applied=replace(view.applied, unknown={**view.applied.unknown, **unknown}))
+    view = read_hf_files(model, kind, lambda source, _: source.loaded_eos_ids.usual)
+    if model.source and model.source.eos_ids.generation is None and not model.source.eos_ids.has_config:
+        return view.updated({"stop": Unknown("the folder has no config.json, so the base model's files decide")})
     return view
 
 
-def _read(loaded: LoadedModel, kind: Kind) -> View:
-    return _in_a_folder(loaded, kind) if loaded.is_hf_folder else read_gguf(loaded, kind)
-
-
-def read_gguf(loaded: LoadedModel, kind: Kind) -> View:
+def read_gguf(model: LoadedModel, kind: Kind) -> EngineView:
     """`get_gguf_tokenizer` and `load_gguf_checkpoint`."""
-    metadata, model = loaded.metadata, loaded.metadata.text(keys.TOKENIZER_MODEL)
-    if model not in _TOKENIZERS:
-        raise unknown_tokenizer(loaded)
+    metadata, tokenizer_type = model.metadata, model.metadata.text(keys.TOKENIZER_MODEL)
+    if tokenizer_type not in _TOKENIZER_TYPES:
+        raise CannotPredict(does_not_know_tokenizer(metadata))
     bos, eos = metadata.token(keys.BOS), metadata.token(keys.EOS)
     stated_bos, stated_eos = metadata.flag(keys.ADD_BOS), metadata.flag(keys.ADD_EOS)
-    add_bos = model != "gemma4" and (model == "llama" if stated_bos is None else stated_bos)
-    add_eos = (model == "t5" and stated_bos is None) if stated_eos is None else stated_eos
-    stop = () if eos is None else (eos,)
-    applied = AppliedContract(
-        prefix=(bos,) if add_bos and bos is not None else (),
-        suffix=stop if add_eos else (),
-        stop=_GEMMA4_STOP if metadata.architecture == "gemma4" else stop,
-        eos=eos,
-        template=in_gguf(loaded, loaded.own_rendering, ()),
-        lost_markers=_lost_markers(metadata.vocabulary) if model == "gpt2" else (),
-        unknown=NO_PAIRS if kind == "reranker" else {"pooling": "it leaves the pooling to its caller"},
-    )
-    return View(applied, id_keys=_ID_KEYS)
+    add_bos = tokenizer_type != "gemma4" and (tokenizer_type == "llama" if stated_bos is None else stated_bos)
+    add_eos = (tokenizer_type == "t5" and stated_bos is None) if stated_eos is None else stated_eos
+    by_key = {} if eos is None else {keys.EOS: eos}
+    stop = _GEMMA4_STOP if metadata.architecture == "gemma4" else tuple(by_key.values())
+    values = HF_TOKENIZER | {
+        "tokenizer": _tokenizer(metadata),
+        "template": gguf_template(model, model.own_rendering, ()),
+        "eos": eos,
+        "stop": AppliedStops(stop, by_key=by_key, has_one_key=True),
+        "special_tokens": SplitTokens(always=_lost_tokens(metadata.vocabulary) if tokenizer_type == "gpt2" else ()),
+        "prefix": (bos,) if add_bos and bos is not None else (),
+        "suffix": (eos,) if add_eos and eos is not None else (),
+        "pooling": Unknown("transformers leaves pooling to its caller"),
+    }
+    return EngineView(AppliedContract(values | (CANNOT_RERANK if kind == "reranker" else {})), id_keys=_ID_KEYS)
 
 
-def _lost_markers(vocabulary: Vocabulary) -> tuple[int, ...]:
-    """`add_gguf_special_tokens` leaves out the CONTROL tokens that are not spelled in the alphabet of bytes."""
+def _tokenizer(metadata: Metadata) -> Unknown:
+    """It takes a byte-level vocabulary's merges as they are, and chooses all else by the architecture."""
+    reason = "transformers chooses its own normalizer and pre-tokenizer for a GGUF"
+    is_byte_level = metadata.text(keys.TOKENIZER_MODEL) == "gpt2" and metadata.vocabulary.holds("Ġ")
+    if is_byte_level and (merges := array_under(metadata, keys.MERGES)) is not None:
+        return Unknown(
+            f"{reason}, so only the merges were compared", assumed=Known(Tokenizer(kind=BYTE_LEVEL, merges=merges))
+        )
+    return Unknown(reason)
+
+
+def _lost_tokens(vocabulary: Vocabulary) -> tuple[int, ...]:
+    """`add_gguf_special_tokens` leaves out the CONTROL tokens that are not spelled in the byte-level alphabet."""
     return tuple(
         token
         for text, token in vocabulary.matched_whole.items()
@@ -65,6 +80,8 @@ def _lost_markers(vocabulary: Vocabulary) -> tuple[int, ...]:
 PROFILE = Profile(
     name="transformers",
     read=_read,
-    stop_cure="use endmark.for_transformers(), or `endmark export`, or pass eos_token_id={ids} to generate()",
-    runs_sources=True,
+    stop_advice=lambda ids: Advice(
+        "use endmark.for_transformers(), or ", Command("export"), f", or pass eos_token_id={ids} to generate()"
+    ),
+    runs_hf_folders=True,
 )

@@ -1,4 +1,4 @@
-"""What the user asks of a repair besides curing faults: a template, or the keys of another upload."""
+"""What the user asks of a repair besides fixing what `check` finds: a template, or the keys of another upload."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import remove, set_templates
-from endmark.formats.gguf.metadata import Edit, Metadata
+from endmark.formats.gguf.key_patches import remove, set_templates
+from endmark.formats.gguf.metadata import Metadata, Patch
 from endmark.formats.gguf.values import Value, ValueType
 from endmark.formats.hf.files import Folder, read_text
 from endmark.formats.hf.matching import TOLERATED_SHARE
@@ -31,14 +31,14 @@ class FixOptions(NamedTuple):
     force: bool = False
 
 
-def template_edits(fix_options: FixOptions, loaded: LoadedModel, metadata: Metadata) -> tuple[Edit, ...]:
+def template_patches(fix_options: FixOptions, loaded: LoadedModel, metadata: Metadata) -> tuple[Patch, ...]:
     if fix_options.template is None:
         return ()
     if fix_options.template == "source":
-        if not (loaded.source and (templates := loaded.source.source.templates)):
+        if not (loaded.source and (templates := loaded.source.templates)):
             lack = "the source has no chat template" if loaded.source else "name the source with --source"
             raise UsageError(f"--template source: {lack}")
-        name = loaded.source.source.name
+        name = loaded.source.name
     else:
         path = Path(name := os.fspath(fix_options.template))
         if path.suffix == ".json":
@@ -52,8 +52,8 @@ def template_edits(fix_options: FixOptions, loaded: LoadedModel, metadata: Metad
     return set_templates(metadata, templates)
 
 
-def borrowed_keys(fix_options: FixOptions, own: Metadata, revision: str | None) -> tuple[Edit, ...]:
-    """The edits that give `own` the other file's tokenizer keys, and no more of them."""
+def borrowed_keys(fix_options: FixOptions, own: Metadata, revision: str | None) -> tuple[Patch, ...]:
+    """The patches that give `own` the other file's tokenizer keys, and no more of them."""
     if fix_options.other is None:
         return ()
     found = find_one(os.fspath(fix_options.other), revision)
@@ -64,7 +64,7 @@ def borrowed_keys(fix_options: FixOptions, own: Metadata, revision: str | None) 
         raise UsageError(f"{found.name} is another model: {cause}")
     held = [key for key in {**own.values, **other.values} if key.startswith("tokenizer.")]
     return tuple(
-        Edit(key, other.values[key], f"{excerpt(key)} = {_shown(other.values[key])}")
+        Patch(key, other.values[key], f"{excerpt(key)} = {_shown(other.values[key])}")
         if key in other.values
         else remove(key)
         for key in held

@@ -7,7 +7,7 @@ from endmark.formats.gguf import keys
 from endmark.formats.gguf.header import Header
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.reader import read_header
-from endmark.locate.location import Location, ModelPart, has_beside
+from endmark.locate.location import Location, ModelPart, has_repair_file
 from endmark.models.gguf_conversion import COMPANION_TYPES
 from endmark.text import excerpt
 
@@ -24,7 +24,7 @@ class HeaderReader:
     def read(self, location: Location) -> tuple[Header, Metadata]:
         if not location.parts:
             raise NotAModel(location.name, "it has no GGUF layer")
-        if location.path and has_beside(location.path, "journal"):
+        if location.path and has_repair_file(location.path, "journal"):
             raise RepairInterrupted(location.name)
         if location.missing:
             raise ModelError(f"{location.name}: a part of this split model is missing: {location.missing}")

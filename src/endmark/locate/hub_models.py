@@ -34,7 +34,7 @@ class HubPart(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SmallFiles:
+class RepositoryWithoutVocabulary:
     """A view of a repository that hides its vocabulary files, which are too large to download unasked."""
 
     repository: Repository
@@ -86,7 +86,7 @@ def _location(repository: Repository, prefix: str, first: str) -> Location:
     files = part_names(first)
     parts = tuple(HubPart(f"{prefix}/{file}", repository, file) for file in files)
     missing = next((part.name for part in parts if part.file not in repository.files), None)
-    return Location(parts[0].name, parts, SmallFiles(repository), missing=missing)
+    return Location(parts[0].name, parts, RepositoryWithoutVocabulary(repository), missing=missing)
 
 
 def file_for_tag(files: list[str], tag: str | None) -> str | None:

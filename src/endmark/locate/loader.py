@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from endmark.contract.vocabulary import Vocabulary
 from endmark.errors import EndmarkError, NotAModel, RepairInterrupted, SourceError, UsageError
-from endmark.formats.gguf.edits import set_templates
 from endmark.formats.gguf.header import Header
+from endmark.formats.gguf.key_patches import set_templates
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.overrides import Overrides, parse_overrides
 from endmark.formats.hf.conversion import predict_metadata
 from endmark.formats.hf.files import Files, Folder, has_source_files
 from endmark.formats.hf.matching import MatchedSource, vocabulary_mismatch
 from endmark.formats.hf.tasks import not_handled
-from endmark.formats.loaded_model import LoadedModel, ModelfileEdit, OllamaSettings
+from endmark.formats.loaded_model import LoadedModel, ModelfilePatch, OllamaSettings
+from endmark.formats.ollama.manifest import OllamaModel
 from endmark.formats.template.lenient import with_prelude
 from endmark.formats.template.render import render_go_probes, render_probes
-from endmark.locate.fix_options import FixOptions, borrowed_keys, template_edits
+from endmark.locate.fix_options import FixOptions, borrowed_keys, template_patches
 from endmark.locate.headers import HeaderReader
-from endmark.locate.hub_models import SmallFiles
-from endmark.locate.location import LocalPart, Location, has_beside
+from endmark.locate.hub_models import RepositoryWithoutVocabulary
+from endmark.locate.location import LocalPart, Location, has_repair_file
 from endmark.locate.names import Found, find_one, find_source, is_hub_name
-from endmark.locate.ollama import OllamaModel
 from endmark.locate.tensors import Safetensors
 
 if TYPE_CHECKING:
@@ -92,28 +92,28 @@ class Loader:
         if self._named:
             if mismatch := self._mismatch(self._named, metadata):
                 raise SourceError(f"{self._named.name}: another model's source, not {found.name}'s: {mismatch}")
-            loaded = replace(loaded, source=MatchedSource(self._named, metadata.vocabulary, named=True))
+            loaded = replace(loaded, matched_source=MatchedSource(self._named, metadata.vocabulary, named=True))
         elif found.neighbours:
             loaded = self._with_neighbours(loaded, found.neighbours)
         return LocatedModel(found.name, self._rendered(loaded, found.ollama), found, header)
 
     def _rendered(self, loaded: LoadedModel, ollama: OllamaModel | None = None) -> LoadedModel:
-        """With the user's wishes, and the output of each template that may come to apply."""
+        """With the patches that the user requested, and the output of each template that may come to apply."""
         fix_options, metadata = self._fix_options, loaded.metadata
-        asked = borrowed_keys(fix_options, metadata, self._own_revision)
-        asked += template_edits(fix_options, loaded, metadata.edited(asked))
-        theirs = loaded.source.source.templates if loaded.source else {}
-        candidates = [metadata.chat_templates, theirs, metadata.edited(asked).chat_templates]
+        requested = borrowed_keys(fix_options, metadata, self._own_revision)
+        requested += template_patches(fix_options, loaded, metadata.edited(requested))
+        theirs = loaded.source.templates if loaded.source else {}
+        candidates = [metadata.chat_templates, theirs, metadata.edited(requested).chat_templates]
         if fix_options.lenient:
             candidates += [with_prelude(each, shown) for each in candidates if (shown := render_probes(each))]
-        packaging = _packaging(ollama) if ollama else None
-        if packaging and packaging.rendering and fix_options.template:
-            asked += (ModelfileEdit.without_template(),)
+        manifest = _manifest_settings(ollama) if ollama else None
+        if manifest and manifest.rendering and fix_options.template:
+            requested += (ModelfilePatch.without_template(),)
         return replace(
             loaded,
             renderings={frozenset(each.items()): render_probes(each) for each in candidates},
-            packaging=packaging,
-            asked=asked,
+            manifest=manifest,
+            requested=requested,
             has_chosen_template=bool(fix_options.template or fix_options.other),
             lenient=fix_options.lenient,
         )
@@ -123,7 +123,7 @@ class Loader:
             raise UsageError(f"{files.name} is a source model already, so --source has nothing to add")
         if self._fix_options.other:
             raise UsageError(f"{files.name} is a source model, and --from repairs a GGUF")
-        if isinstance(files, Folder) and has_beside(files.root, "journal"):
+        if isinstance(files, Folder) and has_repair_file(files.root, "journal"):
             raise RepairInterrupted(files.name)
         source = _read_source(files)
         if source.other_task and not source.tokens.texts:
@@ -135,7 +135,9 @@ class Loader:
         if files.name not in self._rows:
             self._rows[files.name] = Safetensors(files, source.folder).embedding_rows()
         rows = self._rows[files.name]
-        return LoadedModel(metadata=metadata, source=matched, overrides=overrides, source_rows=rows, is_hf_folder=True)
+        return LoadedModel(
+            metadata=metadata, matched_source=matched, overrides=overrides, source_rows=rows, is_hf_folder=True
+        )
 
     def _mismatch(self, source: "Source", metadata: Metadata) -> str | None:
         vocabulary = metadata.vocabulary
@@ -146,9 +148,9 @@ class Loader:
     def _read_neighbours(self, files: Files) -> "Source":
         if not self._neighbours or self._neighbours[0] != files:
             source = _read_source(files)
-            if isinstance(files, SmallFiles) and files.hides_tokenizer:
+            if isinstance(files, RepositoryWithoutVocabulary) and files.hides_tokenizer:
                 # Its post-processor outranks the flags, so without it they say nothing.
-                source = replace(source, wrapping=replace(source.wrapping, prefix=None, suffix=None, pair=None))
+                source = replace(source, added_tokens=replace(source.added_tokens, prefix=None, suffix=None, pair=None))
             self._neighbours = files, source
         return self._neighbours[1]
 
@@ -166,9 +168,9 @@ class Loader:
             return replace(loaded, ignored_source=f"their vocabulary is another model's: {mismatch}")
         if width and source.sizes.get("hidden_size", width) != width:
             return replace(loaded, ignored_source=f"their hidden_size is not the GGUF's {width}")
-        if not (source.tokens.texts or source.tokens.named or source.ends.usual or source.modules):
+        if not (source.tokens.texts or source.tokens.named or source.eos_ids.usual or source.modules):
             return loaded  # Some other program's config.json.
-        return replace(loaded, source=MatchedSource(source, metadata.vocabulary, named=False))
+        return replace(loaded, matched_source=MatchedSource(source, metadata.vocabulary, named=False))
 
 
 def load_one(
@@ -189,18 +191,18 @@ def _read_source(files: Files) -> "Source":
 
 
 def _with_processor_template(loaded: LoadedModel) -> LoadedModel | None:
-    assert loaded.source is not None
-    source, templates = loaded.source.source, loaded.source.source.chat_templates
+    assert loaded.matched_source is not None and loaded.source is not None
+    source, templates = loaded.source, loaded.source.chat_templates
     if not (templates.has_processor and templates.of_processor) or templates.of_processor == source.templates:
         return None
     return replace(
         loaded,
         metadata=loaded.metadata.edited(set_templates(loaded.metadata, templates.of_processor)),
-        source=loaded.source._replace(source=replace(source, templates=templates.of_processor)),
+        matched_source=loaded.matched_source._replace(source=replace(source, templates=templates.of_processor)),
     )
 
 
-def _packaging(ollama: OllamaModel) -> OllamaSettings:
+def _manifest_settings(ollama: OllamaModel) -> OllamaSettings:
     has_template = bool(ollama.template.strip()) and not ollama.has_renderer
     rendering = render_go_probes(ollama.template) if has_template else None
     system = "\n\n".join(text for command, text in ollama.texts if command == "SYSTEM")

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from endmark.errors import ModelError, reason
 from endmark.formats.hf.files import Files
 from endmark.formats.ollama.manifest import OllamaModel
-from endmark.locate.records import record_path
+from endmark.locate.record_paths import record_path
 
 _SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.ASCII | re.DOTALL)
 
@@ -78,7 +78,7 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def has_beside(model: Path, role: str) -> bool:
+def has_repair_file(model: Path, role: str) -> bool:
     """Whether a repair in place keeps an `undo` record or a `journal` for this file or source folder."""
     return os.path.lexists(record_path(real(model), role))
 

@@ -11,13 +11,12 @@ from urllib.parse import urlsplit
 from endmark.errors import EndmarkError, ModelError, SourceError, reason
 from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Files, Folder, has_source_files
 from endmark.locate import ollama
-from endmark.locate.folders import cache_folders, file_location, walk
+from endmark.locate.folders import cache_folders, file_location, is_weights_file, naming_file, nested_models, walk
 from endmark.locate.hub import Repository
 from endmark.locate.hub_models import hub_locations, is_projector
 from endmark.locate.hub_names import HubName, parse_address, parse_short_name
 from endmark.locate.location import Location, part_names
 from endmark.locate.ranges import UrlPart
-from endmark.locate.source_folders import is_weights_file, naming_file, nested_models
 from endmark.models.hf_classes import EXAMPLE_HUB_NAME
 from endmark.text import listed
 

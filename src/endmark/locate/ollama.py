@@ -5,11 +5,9 @@ from pathlib import Path
 
 from endmark.errors import ModelError, SourceError, reason
 from endmark.formats.hf.files import Folder
-from endmark.formats.ollama.manifest import OllamaModel, read_manifest
+from endmark.formats.ollama.manifest import read_manifest
 from endmark.locate.location import LocalPart, Location
 from endmark.locate.ollama_stores import stores
-
-__all__ = ["PREFIX", "OllamaModel", "installed_names", "ollama_location"]
 
 PREFIX = "ollama:"
 _TREES = ("manifests-v2", "manifests")

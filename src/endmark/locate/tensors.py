@@ -14,7 +14,7 @@ from endmark.formats.gguf.reader import read_header
 from endmark.formats.gguf.tensors import F32, Tensor, TensorData
 from endmark.formats.hf.files import Files, read_json
 from endmark.locate.hub import Repository
-from endmark.locate.hub_models import HubPart, SmallFiles
+from endmark.locate.hub_models import HubPart, RepositoryWithoutVocabulary
 from endmark.locate.location import LocalPart, Location, ModelPart, Stream
 from endmark.models.hf_classes import EMBEDDING_TENSOR
 from endmark.text import excerpt
@@ -52,7 +52,7 @@ class Safetensors:
     """The weights in one folder of a source, in one file or in shards."""
 
     def __init__(self, files: Files, folder: str) -> None:
-        self._files = files.repository if isinstance(files, SmallFiles) else files
+        self._files = files.repository if isinstance(files, RepositoryWithoutVocabulary) else files
         self._folder = folder
 
     def __contains__(self, name: str) -> bool:

@@ -17,5 +17,5 @@ ENCODER_DECODER_ARCHITECTURES = (
     "m2m_100",
     "whisper",
 )
-# They look both ways, and still generate.
+# They use bidirectional attention, and still generate text.
 DIFFUSION_ARCHITECTURES = ("dream", "llada", "llada-moe", "rnd1")

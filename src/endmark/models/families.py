@@ -27,12 +27,12 @@ class Family(NamedTuple):
     answers: tuple[str, str] | None = None
     dense_layers: int = 0
     leaves_prefix_to_template: bool = False
-    """Its tokenizer adds no prefix, though the model needs one on every input."""
+    """Its tokenizer adds no BOS, though the model needs one on every input."""
     separators: tuple[str, ...] = ()
     """What its template puts after an earlier answer, though the model ends on its EOS."""
 
 
-# The closer of each well-known format of turns, with its opener.
+# The end-of-turn token of each well-known chat format, with the token that starts its role headers.
 TURN_FORMATS = {
     "<|im_end|>": "<|im_start|>",
     "<|eot_id|>": "<|start_header_id|>",
@@ -111,7 +111,7 @@ FAMILIES = (
 
 
 def find_family(architecture: str, stated: ModelNames, vocabulary: Vocabulary, has_score_head: bool) -> Family | None:
-    """The one row that fits. A vocabulary that fits two, with both styles of markers, gets neither."""
+    """The one row that fits. A vocabulary that fits two, with both styles of special tokens, gets neither."""
     names = [re.sub(r"[^a-z0-9]", "", name.lower()) for name in (stated.name, stated.basename)]
     fitting = [
         family

@@ -1,5 +1,6 @@
-"""Well-known BPE vocabularies, told by their ordinary tokens, and the `pre` that each needs."""
+"""Well-known BPE vocabularies, recognised by their ordinary tokens, and the `pre` that each needs."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from endmark.contract.vocabulary import Vocabulary
@@ -15,9 +16,9 @@ class KnownVocabulary(NamedTuple):
     fingerprint: str
     """Of the tokens from `FIRST_ID` up to `end`."""
     shipped_bare_as: str | None = None
-    """The architecture under which llama.cpp itself ships it without a `pre`. There the lack is only a warning."""
+    """The architecture under which llama.cpp itself ships it without a `pre`, which is then only a warning."""
     merges_reach_all: bool = False
-    """Its source ignores merges for a word that is a token, to no effect. To find that out anew takes seconds."""
+    """Its source sets `ignore_merges`, which changes no id. To find that out each time would take seconds."""
     composes: bool = False
     """Its source normalizes to NFC, which llama.cpp's BPE does not."""
 
@@ -43,6 +44,7 @@ KNOWN_VOCABULARIES = (
 )
 
 
+@lru_cache(maxsize=1)
 def recognise(vocabulary: Vocabulary) -> KnownVocabulary | None:
     """The longest match. Relatives can share tokens and split differently, so this never overrules a known `pre`."""
     from hashlib import sha256

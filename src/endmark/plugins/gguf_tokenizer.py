@@ -15,7 +15,7 @@ from endmark.contract.tokenizer import BYTE_LEVEL, Tokenizer
 from endmark.engines.registry import DEFAULT
 
 
-def mend(folder: Path, resolved: ResolvedModel) -> None:
+def repair_tokenizer(folder: Path, resolved: ResolvedModel) -> None:
     applied, needed = resolved.view(DEFAULT).applied.tokenizer, resolved.needed.tokenizer or Tokenizer()
     if applied is None or applied.kind != BYTE_LEVEL:
         return
@@ -26,10 +26,10 @@ def mend(folder: Path, resolved: ResolvedModel) -> None:
         {
             "id": token,
             "content": vocabulary.text(token),
-            "special": vocabulary.is_control(token) or token in applied.markers,
+            "special": vocabulary.is_control(token) or token in applied.control_tokens,
         }
         | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        for token in sorted({*vocabulary.matched_whole.values(), *applied.markers})
+        for token in sorted({*vocabulary.matched_whole.values(), *applied.control_tokens})
     ]
     if (
         pre_tokenizer := (needed if lacks_pre(resolved.metadata) else applied).pre_tokenizer

@@ -12,9 +12,9 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve
 from endmark.contract.compare import compare
-from endmark.contract.values import AppliedContract
+from endmark.contract.values import AppliedContract, AppliedStops
 from endmark.errors import ModelError
 from endmark.locate.folders import file_location
 from endmark.locate.hub import Repository
@@ -97,7 +97,7 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _StopTokens:
         revision = getattr(revision, "initial", revision)
     # vLLM has already read the files next to the GGUF, so they are not used as a source.
     location = replace(_locate(name, revision and str(revision)), neighbours=None)
-    resolved = ResolvedModel(Loader([]).load(location).loaded)
+    resolved = resolve(Loader([]).load(location).loaded)
     contract, vocabulary = resolved.needed, resolved.vocabulary
     if contract.eos is None:
         return None
@@ -108,7 +108,7 @@ def _decide(model_config: Any, config: dict[str, Any]) -> _StopTokens:
     their_eos = getattr(cached_tokenizer_from_config(model_config), "eos_token_id", None)
     listed = config.get("eos_token_id")
     theirs = {t for t in (their_eos, *(listed if isinstance(listed, list) else [listed])) if t is not None}
-    differences = compare(contract, AppliedContract(stop=tuple(theirs), eos=their_eos))
+    differences = compare(contract, AppliedContract({"stop": AppliedStops(tuple(theirs)), "eos": their_eos}))
     if not differences.of("stop") and not differences.of("eos"):
         return None
     stop = {*contract.stop, *(t for t in theirs if t in vocabulary and t not in differences.tokens("stop"))}

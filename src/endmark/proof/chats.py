@@ -8,13 +8,13 @@ from endmark.backends.client import Json
 from endmark.backends.engine import Engine
 from endmark.backends.errors import EngineError
 from endmark.backends.hf_tokenizer import HfTokenizer
-from endmark.checks.catalogue import ON_TEMPLATES
-from endmark.checks.diagnose import Diagnosis
+from endmark.checks.catalogue import ABOUT_TEMPLATES
 from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
-from endmark.formats.template.chats import BASIC, OF_AGENTS, chats
+from endmark.formats.template.chats import AGENT_CHATS, BASIC, chats
 from endmark.proof.outcome import Outcome
 from endmark.proof.tokens import TokenComparison, source_chat_ids, why_no_reference
+from endmark.repair.diagnosis import Diagnosis
 from endmark.text import excerpt, listed
 
 # llama-server fills in these template variables itself unless the request sets them.
@@ -28,7 +28,7 @@ def template_works(diagnosis: Diagnosis) -> list[Outcome]:
 
     A model often answers well enough with the wrong template, so its answers would not show one.
     """
-    errors = [error for error in diagnosis.errors if error.rule in ON_TEMPLATES]
+    errors = [error for error in diagnosis.errors if error.rule in ABOUT_TEMPLATES]
     return [Outcome("template", "fail", f"{error.summary}: {error.evidence}") for error in errors[:1]]
 
 
@@ -61,8 +61,8 @@ async def compare_chats(
 def _outcomes(
     resolved: ResolvedModel, engine: Engine, agreeing: int, differing: dict[str, str], limitation: str | None
 ) -> Iterator[Outcome]:
-    differences = resolved.differences(engine.info.profile).of("template")
-    by_the_file = {difference.subject for difference in differences}
+    differences = resolved.compared_with(engine.info.profile).of("template")
+    by_the_file = {difference.chat for difference in differences}
     # The engine reformats tools and reasoning in its own way, even for a correct conversion.
     wrong = [name for name in differing if name in by_the_file or name in BASIC]
     if wrong:
@@ -86,7 +86,7 @@ def _outcomes(
 def _requests() -> Iterator[tuple[str, Json]]:
     for chat in chats():
         context = chat["contexts"][0]
-        if context["add_generation_prompt"] and chat["name"] not in OF_AGENTS:
+        if context["add_generation_prompt"] and chat["name"] not in AGENT_CHATS:
             settings = {key: value for key, value in context.items() if key not in _NOT_SETTINGS}
             body = {key: context[key] for key in ("messages", "tools") if key in context}
             yield chat["name"], body | {"chat_template_kwargs": _PINNED | settings}

@@ -2,7 +2,7 @@
 
 from endmark.backends.client import Client
 from endmark.backends.errors import EngineError
-from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve
 from endmark.errors import UsageError
 from endmark.locate.loader import LocatedModel
 from endmark.locate.location import LocalPart
@@ -15,7 +15,7 @@ _SECONDS_PER_REQUEST = 120
 
 
 async def probe(url: str, model: LocatedModel | None, api_key: str | None, name: str | None) -> list[Outcome]:
-    resolved = ResolvedModel(model.loaded) if model else None
+    resolved = resolve(model.loaded) if model else None
     part = model.location.parts[0] if model and model.location else None
     file = part.path if isinstance(part, LocalPart) else None
     client = Client(url, api_key, timeout=_SECONDS_PER_REQUEST)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from endmark.backends.client import Json
 from endmark.backends.errors import EngineError
 from endmark.contract.compare import compare
-from endmark.contract.values import AppliedContract
+from endmark.contract.values import AppliedContract, AppliedStops
 from endmark.contract.vocabulary import TokenType
 from endmark.engines.registry import DEFAULT
 from endmark.proof.probe_base import Probe, Unobservable, Verdict
@@ -118,8 +118,9 @@ class GenerationProbe(Probe):
         needed, describe = self.resolved.needed, self.resolved.vocabulary.describe_all
         if not (stop := needed.stop[:_MOST_IDS]):
             raise Unobservable("no stop token is known for this model")
-        tried = sorted(set(stop).union(*needed.alternatives.values()))
-        seen = AppliedContract(stop=tuple([token for token in tried if (await self._forced(token, _FEW)).stopped]))
+        tried = sorted(set(stop).union(*needed.stops.alternatives.values()))
+        stopped = [token for token in tried if (await self._forced(token, _FEW)).stopped]
+        seen = AppliedContract({"stop": AppliedStops(tuple(stopped))})
         passed = [token for token in compare(needed, seen).tokens("stop", "missing") if token in stop]
         return not passed, f"does not stop on {describe(passed)}" if passed else f"stops on {describe(stop)}"
 

@@ -8,7 +8,7 @@ from endmark.backends.client import Json
 from endmark.backends.engine import Engine
 from endmark.checks.model import ResolvedModel
 from endmark.checks.token_keys import add_stops
-from endmark.contract.compare import Differences
+from endmark.contract.compare import Comparison
 from endmark.contract.vocabulary import TokenType
 from endmark.formats.gguf import keys
 from endmark.models.special_tokens import CHATML_TURN_START, REASONING_END, occurs_inside_an_answer
@@ -22,7 +22,7 @@ _TOKENS_WITH_REASONING = 1024
 _NEW_TURN = re.compile(r"^\W*(?:user|human)\s*(?::|$)", re.IGNORECASE | re.MULTILINE)
 
 
-def stop_set(resolved: ResolvedModel, differences: Differences) -> Result:
+def stop_set(resolved: ResolvedModel, differences: Comparison) -> Result:
     """`differences` come from an engine in which the model was forced to generate each candidate stop token."""
     describe = resolved.vocabulary.describe_all
     if passed := differences.tokens("stop", "missing"):
@@ -50,7 +50,7 @@ async def answers_end(resolved: ResolvedModel, engine: Engine, so_far: list[Outc
     chosen = Counter(token for reply in replies if (token := _missed_stop_token(resolved, reply)) is not None)
     if chosen:
         token = chosen.most_common(1)[0][0]
-        slot = next((edit.key for edit in add_stops(resolved, [token]) or ()), keys.EOT)
+        slot = next((patch.key for patch in add_stops(resolved, [token]) or ()), keys.EOT)
         cause = f"the model ends its answer with {resolved.vocabulary.describe(token)}, but the engine does not stop"
         return "fail", Advice(f"{cause}; repair it with: ", Command("fix", "--set", f"{slot}={token}"))
     ended = [reply for reply in replies if reply["stop_type"] == "eos"]
@@ -92,7 +92,7 @@ def _missed_stop_token(resolved: ResolvedModel, reply: Json) -> int | None:
     """Returns the first special token after the answer's text that the engine did not stop on."""
     vocabulary, turns, tokens = resolved.vocabulary, resolved.turns, reply["tokens"]
     last = tokens[-1:] if reply["stop_type"] == "eos" else []
-    inner = turns.answer.enough if turns.answer and turns.answer.enough.intersection(last) else frozenset()
+    inner = turns.answer.sufficient if turns.answer and turns.answer.sufficient.intersection(last) else frozenset()
     has_text = False
     for token in tokens[: len(tokens) - len(last)]:
         if token in resolved.needed.stop and token not in inner:

@@ -3,13 +3,13 @@
 from endmark.advice import Advice, Command
 from endmark.backends.engine import Engine
 from endmark.backends.hf_tokenizer import HfTokenizer
-from endmark.checks.catalogue import ON_IDS
-from endmark.checks.diagnose import Diagnosis
+from endmark.checks.catalogue import ABOUT_IDS
 from endmark.checks.model import ResolvedModel
 from endmark.contract.pre_tokenization import EVERYDAY_TEXTS, TEXTS
 from endmark.contract.tokenizer import PLAIN_TEXT, UNIGRAM
 from endmark.proof.outcome import Outcome
 from endmark.proof.tokens import TokenComparison, why_no_reference
+from endmark.repair.diagnosis import Diagnosis
 from endmark.text import excerpt
 
 # Every correct conversion tokenizes these like its source.
@@ -64,5 +64,5 @@ def known_limitation(diagnosis: Diagnosis) -> str | None:
     error.
     """
     (profile,) = diagnosis.engines
-    found = [each for each in diagnosis.findings if each.rule in ON_IDS and profile in each.engines]
+    found = [each for each in diagnosis.findings if each.rule in ABOUT_IDS and profile in each.engines]
     return found[0].rule if found and found[0].severity != "error" else None

@@ -13,6 +13,7 @@ from endmark.backends.hf_tokenizer import HfTokenizer, source_tokenizer
 from endmark.backends.launching import for_vectors
 from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve
 from endmark.contract.pre_tokenization import readable
 from endmark.contract.tokenizer import BYTE_LEVEL
 from endmark.engines.registry import DEFAULT
@@ -49,14 +50,12 @@ class TokenComparison:
 
 async def tokens(model: LocatedModel, options: EngineOptions, prompt: str | Json) -> TokenComparison:
     """`prompt` is a text, tokenized as for a completion or an embedding, or the body of a chat request."""
-    resolved = ResolvedModel(model.loaded)
+    resolved = resolve(model.loaded)
     if not isinstance(prompt, str) and not resolved.generates:
         raise UsageError(f"--chat needs a model that generates, and this model's kind is {resolved.kind}")
     reference, theirs = reference_tokenizer(resolved), None
-    if reference is None and resolved.facts.source and resolved.facts.source.named:
-        raise SourceError(
-            f"{resolved.facts.source.source.name}: it has no tokenizer.json, so its token ids cannot be computed"
-        )
+    if reference is None and resolved.source and resolved.has_named_source:
+        raise SourceError(f"{resolved.source.name}: it has no tokenizer.json, so its token ids cannot be computed")
     if reference and isinstance(prompt, str):
         theirs = [*resolved.needed.prefix, *reference.encode([prompt])[0], *resolved.needed.suffix]
     elif reference and not isinstance(prompt, str):
@@ -79,14 +78,14 @@ def _launch(model: LocatedModel, resolved: ResolvedModel, options: EngineOptions
 
 def reference_tokenizer(resolved: ResolvedModel) -> HfTokenizer | None:
     """Returns the source's own tokenizer, even if the GGUF's vocabulary differs from it, or None."""
-    matched = resolved.facts.source
+    matched = resolved.matched_source
     if matched is None or not matched.source.tokens.complete or not (own := matched.source.tokenizer.vocabulary):
         return None
     return source_tokenizer(matched._replace(vocabulary=own), parse_special=True)
 
 
 def why_no_reference(resolved: ResolvedModel) -> Advice:
-    if resolved.doubts_source_tokenizer:
+    if resolved.distrusts_source_tokenizer:
         return Advice("the source's tokenizer may be damaged, or --set pre overrules it; see ", Command("check"))
     return Advice("the source has no tokenizer.json")
 

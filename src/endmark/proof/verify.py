@@ -6,9 +6,9 @@ from endmark.backends.connect import chosen_backend, connect
 from endmark.backends.errors import EngineError
 from endmark.backends.launching import for_vectors, trained_context
 from endmark.backends.settings import EngineOptions, LaunchConfig
-from endmark.checks.diagnose import diagnose
 from endmark.checks.model import ResolvedModel
-from endmark.contract.compare import Differences, compare
+from endmark.checks.resolve import resolve
+from endmark.contract.compare import Comparison, compare
 from endmark.contract.values import AppliedContract
 from endmark.errors import EngineFailed
 from endmark.locate.loader import LocatedModel, local_path
@@ -18,12 +18,13 @@ from endmark.proof.retrieval import RetrievalComparison
 from endmark.proof.stopping import answers_end, stop_set
 from endmark.proof.token_ids import compare_ids, known_limitation
 from endmark.proof.tokens import reference_tokenizer
+from endmark.repair.diagnosis import diagnose
 
 _CONTEXT = 2048
 
 
 async def verify(model: LocatedModel, options: EngineOptions) -> list[Outcome]:
-    resolved, launch = ResolvedModel(model.loaded), None
+    resolved, launch = resolve(model.loaded), None
     if chosen_backend(options):
         options = replace(options, context=options.context or min(_CONTEXT, trained_context(resolved)))
         path, pooling = (
@@ -44,7 +45,7 @@ async def verify(model: LocatedModel, options: EngineOptions) -> list[Outcome]:
                 [] if resolved.kind == "reranker" else [_check_added_special_tokens(resolved, applied, differences)]
             )
             diagnosis = diagnose(resolved, [engine.info.profile])
-            reference = None if resolved.doubts_source_tokenizer else reference_tokenizer(resolved)
+            reference = None if resolved.distrusts_source_tokenizer else reference_tokenizer(resolved)
             limitation = known_limitation(diagnosis)
             outcomes += await compare_ids(resolved, engine, reference, limitation)
             if retrieval:
@@ -59,7 +60,7 @@ async def verify(model: LocatedModel, options: EngineOptions) -> list[Outcome]:
     return outcomes
 
 
-def _check_added_special_tokens(resolved: ResolvedModel, applied: AppliedContract, differences: Differences) -> Outcome:
+def _check_added_special_tokens(resolved: ResolvedModel, applied: AppliedContract, differences: Comparison) -> Outcome:
     holds, describe = not (differences.of("prefix") or differences.of("suffix")), resolved.vocabulary.describe_all
     detail = f"the engine adds {describe(applied.prefix)} before an input and {describe(applied.suffix)} after it"
     needed = f"; the model needs {describe(resolved.needed.prefix)} and {describe(resolved.needed.suffix)}"

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from endmark.locate.records import folder_of, new_record_path, record_folders, record_path
+from endmark.locate.record_paths import folder_of, new_record_path, record_folders, record_path
 
 _GIT_IGNORE = ".gitignore"
 

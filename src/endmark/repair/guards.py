@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from endmark.errors import InPlaceRefused, OllamaBlob
 from endmark.locate.location import real
-from endmark.locate.records import folder_of
+from endmark.locate.record_paths import folder_of
 
 
 def is_in_hub_cache(given: Path) -> bool:

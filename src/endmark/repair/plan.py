@@ -1,30 +1,39 @@
-"""Finds the edits after which nothing fixable is left. No I/O."""
+"""Finds the patches after which nothing fixable is left."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from endmark.checks.diagnose import Diagnosis, diagnose
 from endmark.checks.model import ResolvedModel
-from endmark.formats.gguf.edits import changes
-from endmark.formats.gguf.metadata import Edit
+from endmark.checks.resolve import resolve_patched
+from endmark.formats.gguf.key_patches import changes
+from endmark.formats.gguf.metadata import Patch
+from endmark.repair.diagnosis import Diagnosis, diagnose
+from endmark.repair.gguf.patches import Patches
 
 
 @dataclass(frozen=True)
 class Plan:
-    edits: tuple[Edit, ...]
+    patches: Patches
     before: Diagnosis
     after: Diagnosis
 
 
-def plan_repair(resolved: ResolvedModel, engines: Sequence[str]) -> Plan:
-    """Make one finding's edits at a time and look again, so that no two claim the same key."""
-    edits = {edit.key: edit for edit in (*resolved.facts.asked, *resolved.facts.overrides)}
-    tried: list[tuple[Edit, ...]] = []
-    before = diagnose(resolved, engines)
-    while True:
-        after = diagnose(resolved.edited(edits.values()), engines) if edits else before
-        repair = next((repair for repair in after.repairs if repair not in tried), None)
-        if repair is None:
-            return Plan(changes(resolved.metadata, edits.values()), before, after)
-        tried.append(repair)
-        edits |= {edit.key: edit for edit in repair}
+def plan_repair(
+    model: ResolvedModel,
+    engines: Sequence[str],
+    apply: Callable[[ResolvedModel, Patches], ResolvedModel] = resolve_patched,
+) -> Plan:
+    """Apply one finding's patches at a time and check again, so that no two findings claim the same key.
+
+    `apply` gives the model after some patches, or the same object if they change nothing.
+    """
+    made: dict[str, Patch] = {}
+    tried: list[Patches] = []
+    before = after = diagnose(model, engines)
+    requested = changes(model.metadata, {patch.key: patch for patch in (*model.requested, *model.overrides)}.values())
+    while step := next((patches for patches in (requested, *after.repairs) if patches and patches not in tried), None):
+        tried.append(step)
+        if (patched := apply(after.model, step)) is not after.model:
+            made |= {patch.key: patch for patch in step}
+            after = diagnose(patched, engines)
+    return Plan(changes(model.metadata, made.values()), before, after)

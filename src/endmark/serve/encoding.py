@@ -56,7 +56,7 @@ class PromptEncoder:
 
     async def prompt(self, text: str) -> list[int]:
         """Tokenizes a prompt and parses its special tokens, except those that `escape_untrusted` has escaped."""
-        if self._separator not in text and not self._served.differences.of("tokenizer.markers"):
+        if self._separator not in text and not self._served.differences.of("special_tokens"):
             return (await self._engine.tokenize([text], parse_special=True))[0]
         return await self.joined(list(self._special_tokens.split(text)))
 

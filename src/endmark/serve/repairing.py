@@ -9,19 +9,20 @@ from pathlib import Path
 
 from endmark.advice import Advice
 from endmark.backends.launching import StartableBackend
-from endmark.checks.catalogue import ON_IDS, ON_TEMPLATES
-from endmark.checks.diagnose import diagnose
+from endmark.checks.catalogue import ABOUT_IDS, ABOUT_TEMPLATES
 from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve, resolve_patched
 from endmark.errors import WriteError, WrongResults, reason
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.writer import encode_header
-from endmark.formats.loaded_model import ModelfileEdit
+from endmark.formats.loaded_model import ModelfilePatch
 from endmark.formats.template.lenient import mishandled
 from endmark.locate.headers import HeaderReader
 from endmark.locate.loader import LocatedModel, local_path
 from endmark.locate.location import LocalPart, numbered, real
 from endmark.repair.cache import cache_folder
+from endmark.repair.diagnosis import diagnose
 from endmark.repair.gguf.output import write_output
 from endmark.repair.launch_flags import has_flag_for
 from endmark.repair.plan import plan_repair
@@ -36,61 +37,63 @@ class RepairedModel:
     """The model for the engine to load: the original, or a repaired copy."""
     resolved: ResolvedModel
     """The model as the engine will see it, after the edits."""
-    edits: tuple[Edit, ...] = ()
-    overrides: tuple[Edit, ...] = ()
+    patches: tuple[Patch, ...] = ()
+    overrides: tuple[Patch, ...] = ()
     """The edits that are passed as launch flags, because they are not in the loaded file."""
 
 
 def repaired(model: LocatedModel, resolved: ResolvedModel, backend: StartableBackend) -> RepairedModel:
     """Uses launch flags if they can express every edit, and otherwise a repaired copy of the file."""
-    edits = tuple(edit for edit in plan_repair(resolved, backend.profiles).edits if _is_for_the_engine(edit, resolved))
-    if not edits:
+    patches = tuple(
+        patch for patch in plan_repair(resolved, backend.profiles).patches if _is_for_the_engine(patch, resolved)
+    )
+    if not patches:
         return RepairedModel(model, resolved)
-    edited = resolved.edited(edits)
-    told = tuple(edit for edit in edits if backend.takes_flags() and has_flag_for(edit, edited.metadata))
-    if told == edits:
-        return RepairedModel(model, edited, edits, told)
+    edited = resolve_patched(resolved, patches)
+    told = tuple(patch for patch in patches if backend.takes_flags() and has_flag_for(patch, edited.metadata))
+    if told == patches:
+        return RepairedModel(model, edited, patches, told)
     try:
-        return RepairedModel(_cached_copy(model, edits), edited, edits)
+        return RepairedModel(_cached_copy(model, patches), edited, patches)
     except WriteError as error:
-        left, partly = [edit.key for edit in edits if edit not in told], resolved.edited(told)
+        left, partly = [patch.key for patch in patches if patch not in told], resolve_patched(resolved, told)
         cause = Advice(f"{listed(left)} stays uncorrected: ", error.message, "; set ENDMARK_CACHE to another folder")
         errors = diagnose(partly, backend.profiles).errors
         changes_template = any(key.startswith(keys.CHAT_TEMPLATE) for key in left)
-        if changes_template or any(found.fixable and found.rule in ON_IDS for found in errors):
-            raise WrongResults("prompts", cause) from error  # type: ignore[arg-type]
+        if changes_template or any(found.fixable and found.rule in ABOUT_IDS for found in errors):
+            raise WrongResults("prompts", cause) from error
         _log.warning("%s", cause)  # The server compensates for the remaining faults in each request.
         return RepairedModel(model, partly, told, told)
 
 
 def loses_messages(model: LocatedModel) -> bool:
     """Whether the chat template silently drops a message that `--lenient` would keep."""
-    resolved = ResolvedModel(model.loaded)
-    rendering = resolved.edited(resolved.facts.asked).facts.own_rendering if resolved.generates else None
+    resolved = resolve(model.loaded)
+    rendering = resolved.patched(resolved.requested).own_rendering if resolved.generates else None
     return rendering is not None and not rendering.drops.isdisjoint(mishandled(rendering))
 
 
 def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:
     """The server corrects BOS, EOS and stop tokens itself, but relies on the engine's chat template and tokenizer."""
     for error in diagnose(resolved, [profile]).errors if resolved.generates else ():
-        if error.rule in ON_IDS | ON_TEMPLATES:
+        if error.rule in ABOUT_IDS | ABOUT_TEMPLATES:
             _log.warning("serving does not fix error[%s]: %s", error.rule, printable(error.evidence))
 
 
-def _is_for_the_engine(edit: Edit, resolved: ResolvedModel) -> bool:
+def _is_for_the_engine(patch: Patch, resolved: ResolvedModel) -> bool:
     """An embedder's or reranker's pooling, prompt and head are applied by the server, so the engine needs no edit for
     them.
     """
-    if isinstance(edit, ModelfileEdit):  # It is for Ollama's Modelfile.
+    if isinstance(patch, ModelfilePatch):  # It is for Ollama's Modelfile.
         return False
-    return resolved.generates or edit.key.startswith(("tokenizer.ggml.", resolved.metadata.key("attention.")))
+    return resolved.generates or patch.key.startswith(("tokenizer.ggml.", resolved.metadata.key("attention.")))
 
 
 def _digest(pieces: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(pieces)).hexdigest()[:16]
 
 
-def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
+def _cached_copy(model: LocatedModel, patches: tuple[Patch, ...]) -> LocatedModel:
     """The whole file is copied, because llama.cpp cannot load the metadata from one file and unmodified weights from
     another.
     """
@@ -99,7 +102,7 @@ def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
     status = original.stat()
     folder = cache_folder() / f"repaired-{_digest([bytes(original)])}"
     state = _digest([b"%d %d" % (status.st_size, status.st_mtime_ns)])
-    stem, count = f"{state}-{_digest(encode_header(model.header, edits))}", len(model.location.parts)
+    stem, count = f"{state}-{_digest(encode_header(model.header, patches))}", len(model.location.parts)
     paths = [folder / name for name in (numbered(stem, count) if count > 1 else [f"{stem}.gguf"])]
     if not all(path.is_file() for path in paths):
         _log.info(
@@ -108,7 +111,7 @@ def _cached_copy(model: LocatedModel, edits: tuple[Edit, ...]) -> LocatedModel:
         )
         _clear(folder, keep=state)
         location = replace(model.location, parts=tuple(part.fetched() for part in model.location.parts), ollama=None)
-        write_output(model._replace(location=location), edits, paths, force=True, progress=None)
+        write_output(model._replace(location=location), patches, paths, force=True, progress=None)
     location = replace(model.location, parts=tuple(map(LocalPart, paths)))
     header, metadata = HeaderReader().read(location)
     return model._replace(location=location, header=header, loaded=replace(model.loaded, metadata=metadata))

@@ -6,8 +6,8 @@ from endmark.backends.client import Json
 from endmark.backends.engine import Engine
 from endmark.checks.model import ResolvedModel
 from endmark.contract.compare import compare
-from endmark.contract.values import AppliedContract
-from endmark.locate.ollama import OllamaModel
+from endmark.contract.values import AppliedContract, AppliedStops
+from endmark.formats.ollama.manifest import OllamaModel
 from endmark.models.special_tokens import REASONING_END, is_structural_token
 from endmark.serve.special_tokens import SpecialTokens
 
@@ -43,9 +43,9 @@ class ServedModel:
         # Tokens that the engine stops on, although an answer must continue through them.
         self.harmful_stops = frozenset(found.tokens("stop")).difference(self.missing_stops)
 
-        by_name = resolved.facts.llama_vocab.by_name - self.harmful_stops if resolved.facts.llama_vocab else ()
+        by_name = resolved.llama_vocab.by_name - self.harmful_stops if resolved.llama_vocab else ()
         controls = filter(vocabulary.is_control, vocabulary.matched_whole.values())
-        special = {*controls, *needed.markers, *needed.stop, *needed.prefix, *needed.suffix, *by_name}
+        special = {*controls, *needed.turn_tokens, *needed.stop, *needed.prefix, *needed.suffix, *by_name}
         special = {token for token in special if token in vocabulary and not vocabulary.is_plain_text(token)}
         self.special_tokens = SpecialTokens(vocabulary, special)
         # Tags that parsers must see, such as </think>, are tokens in an assistant's text, but plain text in a user's.
@@ -53,10 +53,9 @@ class ServedModel:
         self.all_special_tokens = SpecialTokens(vocabulary, special | tags) if tags else self.special_tokens
         self.parsed_tags = SpecialTokens(vocabulary, tags)
         # The ids (usually BOS) that a rendered chat must start with, including one that the engine strips.
-        self.chat_prefix = needed.prefix or (
-            applied.chat_strips if resolved.turns.opening[:1] == applied.chat_strips else ()
-        )
-        outputs = resolved.facts.rendering.outputs if resolved.facts.rendering else {}
+        stripped = applied.chat_prefix.strips
+        self.chat_prefix = needed.prefix or (stripped if resolved.turns.opening[:1] == stripped else ())
+        outputs = resolved.rendering.outputs if resolved.rendering else {}
         self.has_reasoning = "reasoning" in outputs or any(
             REASONING_END in t for t in resolved.metadata.chat_templates.values()
         )
@@ -81,9 +80,9 @@ class ServedModel:
         found, applied, describe = self.differences, self.applied, self.vocabulary.describe_all
         if applied.suffix:
             return f"the engine appends {describe(applied.suffix)} to prompts"
-        if found.of("prefix") and (self.contract.opening is None or found.of("prefix.chat")):
+        if found.of("prefix") and (self.contract.chat_opening is None or found.of("prefix.chat")):
             return f"the engine starts prompts with {describe(applied.prefix)}"
-        split = found.tokens("tokenizer.markers")
+        split = found.tokens("special_tokens")
         return f"the engine splits {describe(split)} into several tokens" if split else None
 
     @property
@@ -94,7 +93,7 @@ class ServedModel:
 def _harmless_stop_strings(resolved: ResolvedModel, strings: list[str]) -> list[str]:
     """Leaves out a package's stop strings that would end generation between the reasoning and the answer."""
     vocabulary = resolved.vocabulary
-    found = compare(resolved.needed, AppliedContract(stop=tuple(vocabulary.find_all(strings))))
+    found = compare(resolved.needed, AppliedContract({"stop": AppliedStops(tuple(vocabulary.find_all(strings)))}))
     harmful = {vocabulary.text(token) for token in found.tokens("stop", "mid-turn")}
     return [text for text in strings if text not in harmful]
 

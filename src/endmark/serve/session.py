@@ -14,6 +14,7 @@ from endmark.backends.hf_tokenizer import trusted_source_tokenizer
 from endmark.backends.settings import EngineOptions
 from endmark.checks.kind import is_causal
 from endmark.checks.model import ResolvedModel
+from endmark.checks.resolve import resolve
 from endmark.errors import SourceInPlaceOfGguf, UsageError
 from endmark.locate.loader import LocatedModel, local_path
 from endmark.serve.encoding import PromptEncoder
@@ -44,9 +45,9 @@ class Session:
 
 
 def _refuse_unusable_template(resolved: ResolvedModel, is_upstream: bool) -> None:
-    if not (resolved.facts.has_chosen_template or resolved.facts.lenient):
+    if not (resolved.has_chosen_template or resolved.lenient):
         return
-    flag = "--template" if resolved.facts.has_chosen_template else "--lenient"
+    flag = "--template" if resolved.has_chosen_template else "--lenient"
     if not resolved.generates:
         raise UsageError(f"{flag} is for a model that generates, and this model's kind is {resolved.kind}")
     if is_upstream:
@@ -56,7 +57,7 @@ def _refuse_unusable_template(resolved: ResolvedModel, is_upstream: bool) -> Non
 
 @asynccontextmanager
 async def open_session(model: LocatedModel, options: EngineOptions, policy: Policy) -> AsyncIterator[Session]:
-    resolved, backend = ResolvedModel(model.loaded), chosen_backend(options)
+    resolved, backend = resolve(model.loaded), chosen_backend(options)
     if model.location is None:
         raise SourceInPlaceOfGguf(model.name)
     _refuse_unusable_template(resolved, is_upstream=backend is None)
@@ -80,11 +81,11 @@ async def open_session(model: LocatedModel, options: EngineOptions, policy: Poli
             limit = min(limit, launching.trained_context(resolved), options.context or limit)
         if not (resolved.generates or tokenizer):
             tokenizer = engine.replacement_tokenizer(resolved, policy.parse_special)
-        source = None if resolved.generates or resolved.source_is_a_parent else resolved.source
-        known = None if resolved.generates or tokenizer else resolved.facts.known_vocabulary
+        source = None if resolved.generates or resolved.source_is_base_model else resolved.source
+        known = None if resolved.generates or tokenizer else resolved.known_vocabulary
         inputs = InputEncoder(served, encoder, tokenizer, source, limit, composes=bool(known and known.composes))
         service = setup.build(inputs) if setup else Generator(served, encoder)
-        if repair.edits:
-            _log.info("corrected in the engine: %s", printable("; ".join(edit.shown for edit in repair.edits)))
+        if repair.patches:
+            _log.info("corrected in the engine: %s", printable("; ".join(patch.shown for patch in repair.patches)))
         warn_of_what_remains(resolved, engine.info.profile)
         yield Session(served, inputs, service)

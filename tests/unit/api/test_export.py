@@ -72,5 +72,5 @@ def test_force_refuses_another_models_files_and_deletes_nothing(bench, tmp_path,
     (folder / stale).parent.mkdir(exist_ok=True)
     (folder / stale).write_text("{}")
     before = everything_in(folder)
-    assert_refused(run("export", model, "--source", source, "-o", folder, "--force"), f"{stale} is no part")
+    assert_refused(run("export", model, "--source", source, "-o", folder, "--force"), f"{stale} is not part")
     assert everything_in(folder) == before

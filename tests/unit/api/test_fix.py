@@ -129,7 +129,7 @@ def test_set_outranks_the_source_and_the_family(bench):
 
 def test_set_says_which_stop_it_displaces(bench):
     repair = endmark.fix(bench.file(healthy_chat("<x>", "<y>", eot="<x>")), overrides={"eot": "<y>"})
-    assert repair.notes == ("Generation would no longer end on <x> (262).",)
+    assert repair.notes == ("Generation would no longer stop on <x> (262).",)
 
 
 def test_check_holds_the_file_to_what_set_says(bench):

@@ -80,7 +80,7 @@ def test_an_unreadable_file_does_not_end_the_run(fleet):
     reports = {report.model: found(report, "error") for report in endmark.check_all([fleet])}
     assert (len(reports), reports[str(fleet / "a.gguf")]) == (6, {"unreadable": "error"})
     result = run("check", fleet)
-    assert (result.returncode, "stop-missing" in result.stdout, "a.gguf: cut off" in result.stderr) == (2, True, True)
+    assert (result.returncode, "stop-missing" in result.stdout, "a.gguf: truncated" in result.stderr) == (2, True, True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs links")

@@ -41,7 +41,7 @@ def rebuilt(tokenizer, values=None):
     types = [3 if piece in SPECIAL else 4 if piece == "covid" else 1 for piece in pieces]
     vocabulary = Vocabulary([piece.encode() for piece in spelled], types)
     metadata = Metadata({keys.TOKENIZER_MODEL: string("bert"), **(values or {})}, vocabulary)
-    applied = SimpleNamespace(tokenizer=tokenization.applied_tokenizer(metadata, vocab.load(metadata, NEWEST)))
+    applied = SimpleNamespace(tokenizer=tokenization.applied_tokenizer(metadata, vocab.load_vocab(metadata, NEWEST)))
     case = SimpleNamespace(metadata=metadata, vocabulary=vocabulary, view=lambda _: SimpleNamespace(applied=applied))
     return wordpiece_tokenizer(case, parse_special=True)
 

@@ -138,7 +138,10 @@ class TestErrors:
 
 def test_ok_says_what_was_not_compared(bench):
     path = bench.file(healthy_chat())
-    assert "not compared with a source's; --source" in run("check", path).stdout
+    assert (
+        "could not verify the tokenizer, the chat template and whether BOS is added, because"
+        in run("check", path).stdout
+    )
     assert "source" not in {
         skipped.check for skipped in endmark.check(path, source=source_with(bench, chatml())).skipped
     }

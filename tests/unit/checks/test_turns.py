@@ -183,5 +183,5 @@ def test_a_host_program_that_ignores_sigchld(bench, monkeypatch, request, forks)
     unseen = f"{{# {forks} #}}"  # Renderings are cached.
     assert bench.errors(never_stops(template=unseen + chatml("<|fertig|>"))) == {"stop-missing"}
     assert "does not finish" in render.render_probes({"default": unseen + HOSTILE["does not finish"]}).failure
-    with pytest.raises(steps.CannotRun):
+    with pytest.raises(steps.StepsCannotRun):
         steps.run([{"type": "Invented"}], [], ("a",))

@@ -82,7 +82,7 @@ def test_a_console_without_unicode(bench):
 def test_unusable_models(bench, tmp_path, command):
     cut = bench.file(never_stops())
     cut.write_bytes(cut.read_bytes()[:-40])
-    assert_refused(run(command, cut), "cut off in the tensor data")
+    assert_refused(run(command, cut), "truncated in the tensor data")
     assert_refused(run(command, tmp_path / "absent.gguf"), "no such file")
     assert_refused(run(command, "models/absent.gguf"), "no such file")
     assert_refused(run(command, "a\nb"), "a\\nb: ")

@@ -12,7 +12,7 @@ UNWANTED = {"numpy", "tokenizers", "huggingface_hub", "httpx", "psutil", "rich",
 def test_a_check_of_a_local_file_imports_no_heavy_library_and_no_source_reader(tmp_path):
     result = run_anew("check", healthy_chat().write(tmp_path / "m.gguf"), env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert (result.returncode, "endmark.checks.diagnose" in imported) == (0, True)
+    assert (result.returncode, "endmark.checks.run" in imported) == (0, True)
     unwanted = UNWANTED | {"endmark.formats.hf.source", "endmark.api.fixing"}
     assert imported & (unwanted if sys.platform == "linux" else unwanted - {"psutil"}) == set()
 

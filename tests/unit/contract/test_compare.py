@@ -1,153 +1,132 @@
-"""What follows from deciding every difference in one place, and from profiles that are data."""
+"""`compare` walks the table of aspects, and an unknown value never compares equal."""
 
-import re
-import runpy
-from pathlib import Path
+import sys
+from types import SimpleNamespace
 
 import pytest
-from gguf import GGUFValueType as T
 
 import endmark
+from endmark.checks.findings import Problem, Rule
+from endmark.checks.resolve import resolve
+from endmark.contract.aspects import ASPECTS, Aspect
 from endmark.contract.compare import compare
-from endmark.contract.values import AppliedContract, NeededContract
+from endmark.contract.values import (
+    NOT_APPLICABLE,
+    AppliedContract,
+    AppliedStops,
+    ChatOpening,
+    ChatPrefix,
+    Known,
+    NeededContract,
+    NeededStops,
+    Unknown,
+)
 from endmark.engines.registry import PROFILES
-from support.command import run, run_json
-from support.headers import Model, chatml, healthy_chat, never_stops
-from support.retrievers import qwen3_embedding
-from support.sources import generation
-from support.templates import turns
+from endmark.locate.loader import load_one
+from support.headers import healthy_chat
+from support.ollama import GO_CHATML, write_ollama_model
+from support.random_models import random_model
 
-# An engine that reads the EOS key and nothing else.
-MADE_UP = """
-from endmark.contract.values import AppliedContract
-from endmark.engines.profile import Profile, View
-from endmark.formats.gguf import keys
-
-def read(reading, kind):
-    eos = reading.metadata.token(keys.EOS)
-    return View(AppliedContract(stop=(eos,), eos=eos), id_keys=(keys.EOS,))
-
-PROFILE = Profile(name="made-up", read=read)
-"""
-
-
-def test_a_new_engine_is_one_file(bench, monkeypatch):
-    (bench.folder / "made_up.py").write_text(MADE_UP)
-    monkeypatch.setitem(PROFILES, "made-up", runpy.run_path(bench.folder / "made_up.py")["PROFILE"])
-    model, fixed = bench.file(healthy_chat(eos="<|endoftext|>")), bench.folder / "fixed.gguf"
-    assert run_json("show", model)["engines"]["made-up"]["stop"] == [259]
-    assert "made-up" in run("check", "--help").stdout
-    for engine in "made-up", "all":
-        findings = run_json("check", model, "--engine", engine)["models"][0]["findings"]
-        (finding,) = (finding for finding in findings if "made-up" in finding["engines"])
-        assert (finding["rule"], finding["severity"]) == ("stop-missing", "error")
-    assert run("fix", model, "--engine", "made-up", "-o", fixed).returncode == 0
-    assert run_json("diff", model, fixed, "--engine", "made-up")["differences"][0]["b"] == [261]
-
-
-def test_no_name_of_an_engine_steers_logic_outside_its_own_file():
-    source = Path(endmark.__file__).parent
-    named = re.compile(rf"""(==|!=| in) [(\[{{]?["']({"|".join(map(re.escape, PROFILES))})["']|is_vllm|flavour""")
-    others = (path for path in source.rglob("*.py") if path.parent.name not in ("engines", "llama_cpp", "backends", "plugins"))
-    assert [path.name for path in others if named.search(path.read_text(encoding="utf-8"))] == []
+STOPS = AppliedStops((1, 2))
 
 
 @pytest.mark.parametrize(
     ("applied", "expected"),
     [
-        ({"stop": (1, 2)}, []),
-        ({"stop": (1, 3, 4)}, []),
-        ({"stop": (1,)}, [("stop", "missing", (2,))]),
-        ({"stop": (1, 2), "by_chance": frozenset({2})}, [("stop", "missing", (2,))]),
-        ({"stop": (1, 2, 9)}, [("stop", "text", (9,))]),
-        ({"stop": (), "unknown": {"stop": "it does not say"}}, []),
-        ({"stop": (1, 2), "prefix": (5,), "chat_adds": (5,), "chat_strips": (5,)}, []),
-        ({"stop": (1, 2), "prefix": (5,), "chat_adds": (5,)}, [("prefix.chat", "doubled", ())]),
-        ({"stop": (1, 2), "chat_strips": (5,)}, [("prefix.chat", "missing", ())]),
-        ({"stop": (1, 2), "suffix": (1,)}, [("suffix", "unwanted", ())]),
+        ({}, []),
+        ({"stop": AppliedStops((1, 3, 4))}, []),
+        ({"stop": AppliedStops((1,))}, [("stop", "missing", (2,))]),
+        ({"stop": AppliedStops((1, 2), by_chance=frozenset({2}))}, [("stop", "missing", (2,))]),
+        ({"stop": AppliedStops((1, 2, 9))}, [("stop", "text", (9,))]),
+        ({"prefix": (5,), "prefix.chat": ChatPrefix(adds=(5,), strips=(5,))}, []),
+        ({"prefix": (5,), "prefix.chat": ChatPrefix(adds=(5,))}, [("prefix.chat", "doubled", ())]),
+        ({"prefix.chat": ChatPrefix(strips=(5,))}, [("prefix.chat", "missing", ())]),
+        ({"suffix": (1,)}, [("suffix", "unwanted", ())]),
     ],
 )
 def test_what_is_tolerated(applied, expected):
-    leeway = {"alternatives": {2: frozenset({2, 3})}, "why_no_end": {9: "text"}.get, "opening": (5, 6)}
-    found = compare(NeededContract(kind="chat", stop=(1, 2), **leeway), AppliedContract(**applied))
-    assert [(each.field, each.how, each.tokens) for each in found] == expected
-
-
-def test_one_repair_for_all_engines(bench):
-    model = Model(
-        "<e>", "<a>", "<turn|>", arch="qwen3", eos="<e>", sep="<e>", pooling=0, template=chatml("<turn|>", "<a>")
+    stops = NeededStops((1, 2), alternatives={2: frozenset({2, 3})}, why_harmful={9: "text"}.get)
+    needed = NeededContract(
+        {"stop": stops, "prefix": (), "prefix.chat": ChatOpening((5, 6)), "suffix": ()}, kind="chat"
     )
-    assert bench.errors(model) == set()
-    bench.repair(model, engines=["all"])
-    assert [name for name in PROFILES if not endmark.check(bench.repaired, engines=[name]).ok] == []
-    assert endmark.show(bench.repaired).engines["llama.cpp@b5649"].stop == (259, 261)
-
-
-def test_vllm_loses_an_embedders_suffix(bench):
-    model, vllm = qwen3_embedding(add_eos=True), {"engines": ["vllm"]}
-    assert bench.errors(model, source=bench.source(model, pooling="lasttoken"), **vllm) == {"suffix-missing"}
-    assert (
-        bench.errors(model, source=bench.source(model, single="$A <|endoftext|>", pooling="lasttoken"), **vllm) == set()
-    )
-    model, parts = (
-        qwen3_embedding(name="e5", add_eos=True),
-        {"add_eos_token": True, "tokenizer_class": "LlamaTokenizer"},
-    )
-    assert bench.errors(model, source=bench.source(model, pooling="lasttoken", **parts), **vllm) == {"suffix-missing"}
-    own_code = bench.source(model, pooling="lasttoken", auto_map={"AutoTokenizer": ["a.B"]}, **parts)
-    assert bench.errors(model, source=own_code, **vllm) == set()
-
-
-def test_a_separator_between_turns_is_no_end(bench):
-    body = "{{ m.role }}: {{ m.content }}{{ CLOSER if m.role == 'assistant' else '\\n' }}"
-    default = "{% if sep_token is not defined %}{% set sep_token = '<|sep|>' %}{% endif %}"
-    by_variable = turns(body.replace("CLOSER", "sep_token"), "assistant: ", lead=default)
-    assert bench.errors(Model("<|sep|>", tokenizer="llama", eos=2, template=by_variable)) == set()
-    spelled = turns(body.replace("CLOSER", "'<|end_of_sentence|>'"), "assistant: ")
-    ernie = Model("<|begin_of_sentence|>", "<|end_of_sentence|>", tokenizer="llama", eos=2, template=spelled)
-    assert (
-        bench.errors(ernie)
-        == bench.errors(ernie, source=bench.source(ernie, files=generation(2), single="<s> $A"))
-        == set()
-    )
-    assert bench.errors(Model("<|end_of_sentence|>", tokenizer="llama", eos=2, template=spelled)) == {"stop-missing"}
+    found = compare(needed, AppliedContract({"stop": STOPS, "prefix": (), "suffix": (), **applied}))
+    assert [(each.aspect, each.how, each.tokens) for each in found.differences] == expected
 
 
 @pytest.mark.parametrize(
-    ("tags", "rules"),
+    ("needed", "applied", "outcome"),
     [
-        (["retrieval-augmented-generation"], set()),
-        (["text-generation", "information-retrieval"], set()),
-        (["retrieval"], {"pooling-missing"}),
-        (["text-generation", "sentence-similarity"], {"pooling-missing"}),
+        ({"eos": 1}, {"eos": 1}, {"compared"}),
+        ({"eos": 1}, {"eos": 2}, {"compared", "differs"}),
+        ({"eos": 1}, {}, {"not compared"}),
+        ({}, {"eos": 1}, {"not compared"}),
+        ({"eos": Unknown("a")}, {"eos": Unknown("a")}, {"not compared"}),
+        ({"eos": Unknown("a", assumed=Known(1))}, {"eos": 1}, {"not compared"}),
+        ({"eos": Unknown("a", assumed=Known(1))}, {"eos": 2}, {"not compared", "differs"}),
+        ({"eos": NOT_APPLICABLE}, {}, set()),
     ],
 )
-def test_tags_that_speak_of_retrieval(bench, tags, rules):
-    assert set(bench.findings(healthy_chat(raw={"general.tags": (tags, T.ARRAY, T.STRING)}))) == rules
+def test_known_unknown_and_not_applicable(needed, applied, outcome):
+    found = compare(NeededContract(needed, kind="chat"), AppliedContract(applied))
+    states = {
+        "compared": "eos" in [aspect.name for aspect in found.compared],
+        "not compared": "eos" in [each.aspect.name for each in found.not_compared],
+        "differs": found.of("eos"),
+    }
+    assert set(filter(states.get, states)) == outcome
 
 
-def test_a_model_that_is_not_causal_keeps_its_suffix(bench):
-    model = healthy_chat(add_eos=True, raw={"llama.attention.causal": (False, T.BOOL)})
-    assert (endmark.show(bench.file(model)).kind, bench.repair(model)) == ("embedding", {})
-    diffusion = healthy_chat(arch="llada", raw={"llada.attention.causal": (False, T.BOOL)})
-    assert (endmark.show(bench.file(diffusion)).kind, bench.findings(diffusion)) == ("chat", {})
+def test_a_new_aspect_is_one_module_and_one_line(bench, monkeypatch, request):
+    rule = Rule("rope-wrong: A made-up rule.")
+    module = SimpleNamespace(
+        needed=lambda model: {"rope": 10_000},
+        explain=lambda model, comparison: (Problem(rule, "wrong", str(d.applied)) for d in comparison.of("rope")),
+    )
+    monkeypatch.setitem(sys.modules, "endmark.checks.rope", module)
+    ASPECTS.append(Aspect("rope", "the RoPE base", ("chat",)))
+    request.addfinalizer(ASPECTS.pop)
+    file, profile = bench.file(healthy_chat()), PROFILES["llama.cpp"]
+    assert "the RoPE base" in endmark.check(file).skipped[0].reason
+    stating_it = profile._replace(read=lambda *arguments: profile.read(*arguments).updated({"rope": 500}))
+    monkeypatch.setitem(PROFILES, "llama.cpp", stating_it)
+    assert [(each.rule, each.evidence) for each in endmark.check(file).findings] == [("rope-wrong", "500")]
 
 
-def test_ollama_corrects_the_tokenizer_of_its_own_gemma_4(bench):
-    settings = {"bos": "<bos>", "eos": "<eos>", "add_bos": False, "pre": "gemma4"}
-    model = Model("<bos>", "<eos>", tokenizer="llama", arch="gemma4", **settings)
-    report = endmark.check(bench.file(model), engines=["ollama"])
-    assert (report.ok, [finding for finding in report.findings if "ollama" in finding.engines]) == (True, [])
-    assert bench.errors(model) == {"prefix-missing"}
+def written(bench, seed, monkeypatch):
+    """A random model as a GGUF and in Ollama's store, and its source if it has one."""
+    model, parts = random_model(seed)
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := bench.folder / "store"))
+    write_ollama_model(store, "m", model, **({"template": GO_CHATML} if seed % 2 else {}))
+    return bench.file(model), "ollama:m", parts and bench.source(**parts)
 
 
-@pytest.mark.parametrize("kept", ["dense_2.weight", "dense_3.weight"])
-def test_an_embedder_with_only_some_dense_layers(bench, kept):
-    model = Model(tokenizer="llama", arch="gemma-embedding", name="Embeddinggemma 300m", pooling=1, tensors=[kept])
-    assert bench.errors(model) == {"dense-dropped"}
+@pytest.mark.parametrize("seed", range(16))
+def test_every_aspect_is_compared_or_listed_as_skipped(bench, seed, monkeypatch):
+    file, in_ollama, folder = written(bench, seed, monkeypatch)
+    for name, source in (file, folder), (in_ollama, folder), *([(folder, None)] if folder else []):
+        model = resolve(load_one(name, source, None, None).loaded)
+        for engine in PROFILES:
+            listed = " ".join(each.reason for each in endmark.check(name, source=source, engines=[engine]).skipped)
+            needed, applied = model.needed, model.view(engine).applied
+            for aspect in (each for each in ASPECTS if model.kind in each.kinds):
+                values = needed[aspect.name], applied[aspect.name]
+                is_settled = NOT_APPLICABLE in values or all(isinstance(value, Known) for value in values)
+                assert is_settled or aspect.label in listed or "nothing could be verified" in listed, (
+                    engine,
+                    aspect.name,
+                )
 
 
-def test_a_folder_is_checked_for_the_engines_that_run_one(bench):
-    settings = {"eos_token": "<|endoftext|>", "chat_template": chatml("<|fertig|>")}
-    assert not endmark.check(bench.source(never_stops(), files=generation(259), **settings)).ok
-    assert endmark.check(bench.source(never_stops(), files=generation([259, 261]), **settings)).ok
+@pytest.mark.parametrize("seed", range(48))
+def test_a_repair_that_changes_what_an_engine_does_shows_in_diff(bench, seed, monkeypatch):
+    file, _, source = written(bench, seed, monkeypatch)
+    for number, engine in enumerate(PROFILES):
+        repair = endmark.fix(file, source=source, engines=[engine])
+        # The engine ignores such a key, and may have fallen back on the right token.
+        if any(
+            each.fixable and each.summary.partition(" in ")[0] != "the key is ignored"
+            for each in repair.before.findings
+        ):
+            fixed = endmark.fix(file, source=source, engines=[engine], output=bench.folder / f"{number}.gguf").output
+            assert endmark.diff(file, fixed, engine=engine, source=source), (engine, repair.edits)
+            assert endmark.diff(fixed, fixed, engine=engine, source=source) == []

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endmark.errors import ModelError
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.reader import read_header
 from endmark.formats.gguf.strings import read_strings
 from endmark.formats.gguf.tensors import Tensor
@@ -86,8 +86,8 @@ def test_edits_change_only_what_they_name(tmp_path_factory, file, data):
     assert b"".join(encode_header(header, [])) + original[header.data_start :] == original
 
     removed = data.draw(st.sets(st.sampled_from(sorted(file["values"]) or ["x.none"])))
-    copies = [Edit(f"copy.{key}", field.value, "") for key, field in header.fields.items()]
-    edits = [*copies, *(Edit(key, None, "") for key in removed), Edit("new", uint32(7), "")]
+    copies = [Patch(f"copy.{key}", field.value, "") for key, field in header.fields.items()]
+    edits = [*copies, *(Patch(key, None, "") for key in removed), Patch("new", uint32(7), "")]
     (folder / "new.gguf").write_bytes(b"".join(encode_header(header, edits)) + original[header.data_start :])
 
     old = read_values(folder / "old.gguf")

@@ -208,7 +208,7 @@ class TestRepair:
         assert_refused(run("fix", folder, "-o", copy), "--force")
         assert_refused(run("fix", folder, "-o", folder / "in"), "own folder")
         (copy / "chat_template.jinja").write_text(chatml())
-        assert_refused(run("fix", folder, "-o", copy, "--force"), "chat_template.jinja is no part")
+        assert_refused(run("fix", folder, "-o", copy, "--force"), "chat_template.jinja is not part")
 
     def test_a_generation_config_that_the_engines_ignore(self, tmp_path):
         folder = never_stopping_folder(tmp_path, generation([259, 261]))

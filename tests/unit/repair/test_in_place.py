@@ -22,7 +22,7 @@ import pytest
 from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 
 import endmark
-from endmark.locate.records import record_path
+from endmark.locate.record_paths import record_path
 from endmark.repair import durable_io, guards
 from endmark.repair.gguf import splice
 from endmark.repair.gguf.in_place import InPlaceGguf, locked

@@ -9,8 +9,8 @@ from endmark.backends.engine import EngineInfo
 from endmark.backends.errors import RequestError
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.vllm import Vllm
-from endmark.checks.model import ResolvedModel
-from endmark.contract.values import AppliedContract
+from endmark.checks.resolve import resolve
+from endmark.contract.values import AppliedContract, AppliedStops, ChatPrefix
 from endmark.contract.vocabulary import Vocabulary
 from endmark.locate.loader import load_one
 from endmark.serve.generate.from_token_ids import StopStrings
@@ -35,8 +35,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.fixture
 def plan(bench):
     def plan(model=None, policy=None, engine=None, backend=LlamaServer, **fields):
-        resolved = ResolvedModel(load_one(bench.file(model or healthy_chat()), None, None, None).loaded)
-        running, applied = backend(client=None), AppliedContract(**{"stop": (259, 261)} | (engine or {}))
+        resolved = resolve(load_one(bench.file(model or healthy_chat()), None, None, None).loaded)
+        values = {"stop": (259, 261), "prefix": (), "prefix.chat": ChatPrefix(), "suffix": ()} | (engine or {})
+        running, applied = backend(client=None), AppliedContract(values | {"stop": AppliedStops(values["stop"])})
         running.info = EngineInfo(name="", model="m", context=99, applied=applied, profile="")
         served = ServedModel("m", resolved, running, Policy(**policy or {}))
         return plan_chat(Chat(**{"messages": HELLO} | fields), served)

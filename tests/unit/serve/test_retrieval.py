@@ -9,9 +9,9 @@ from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.values import string
 from endmark.formats.hf.files import Folder
-from endmark.formats.hf.messages import MessageTemplate, Shape
+from endmark.formats.hf.input_template import InputShape, MessageTemplate
 from endmark.formats.hf.modules import Prompts
-from endmark.formats.hf.settings import read_settings
+from endmark.formats.hf.serving_settings import read_settings
 from endmark.formats.hf.source import read_source
 from endmark.models.retrievers import ASSUMED_SETTINGS, find_task_prompts, is_named_like_openai
 from endmark.serve.retrieve.requests import Embedding, Rerank
@@ -136,7 +136,7 @@ NORMALIZED = modules("Transformer", "Pooling", "Normalize")
     ],
 )
 def test_a_setting_that_is_not_honoured_is_named(tmp_path, files, named):
-    assert named in next(settings(tmp_path, files).unhonoured(ASSUMED_SETTINGS["bert"]))
+    assert named in next(settings(tmp_path, files).unsupported(ASSUMED_SETTINGS["bert"]))
 
 
 def test_settings_that_change_nothing_pass(tmp_path):
@@ -149,12 +149,12 @@ def test_settings_that_change_nothing_pass(tmp_path):
         "unpad_inputs": False,
     }
     files = NORMALIZED | {SETTINGS: harmless, "config.json": {"hidden_act": "gelu", "is_decoder": False}}
-    assert list(settings(tmp_path, files).unhonoured(ASSUMED_SETTINGS["bert"])) == []
+    assert list(settings(tmp_path, files).unsupported(ASSUMED_SETTINGS["bert"])) == []
 
 
 def frame(folder, template):
     files = {SETTINGS: {"modality_config": {"message": {}}}, "tokenizer_config.json": {"chat_template": template}}
-    (found,) = MessageTemplate(settings(folder, files)).frames([Shape(("user",), "Find.")]).values()
+    (found,) = MessageTemplate(settings(folder, files)).frames([InputShape(("user",), "Find.")]).values()
     return found
 
 
@@ -166,8 +166,8 @@ def test_a_frame_trims_as_its_template_does(tmp_path):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ messages[1].content[:5000] }}", "does more with a text"),
-        ("{{ messages[1].content | tojson }}", "does more with a text"),
+        ("{{ messages[1].content[:5000] }}", "changes a text in other ways"),
+        ("{{ messages[1].content | tojson }}", "changes a text in other ways"),
         ("{{ messages[1].content | lower }}", "leaves out or rewrites"),
         ("{{ raise_exception('no system message') }}", "no system message"),
         ("{% for %}", "does not parse"),

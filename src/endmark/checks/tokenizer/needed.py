@@ -21,77 +21,76 @@ def lacks_pre(metadata: Metadata) -> bool:
     return reads_pre(metadata, NEWEST) and (name == DEFAULT or name not in pre_tokenizers(NEWEST))
 
 
-def resolve_tokenizer(facts: IdentifiedModel, markers: frozenset[int], departure: Mismatch | None) -> Tokenizer | None:
-    """`markers` end or part the turns, so they may be hidden from replies whatever the source calls them."""
-    needed = replace(facts.source.source.tokenizer, markers=markers) if facts.source else None
-    if facts.is_overridden(keys.PRE_TOKENIZER) and not facts.is_hf_folder:
-        return _splitting_as(needed, _chosen_pre(facts.stated))
-    known = facts.known_vocabulary if needed or lacks_pre(facts.metadata) else None
+def needed_tokenizer(
+    model: IdentifiedModel, turn_tokens: frozenset[int], departure: Mismatch | None
+) -> Tokenizer | None:
+    """`turn_tokens` end or separate the turns, so they may be CONTROL tokens whatever the source calls them."""
+    needed = replace(model.source.tokenizer, control_tokens=turn_tokens) if model.source else None
+    if model.is_overridden(keys.PRE_TOKENIZER) and not model.is_hf_folder:
+        return _splitting_as(needed, _chosen_pre(model.stated))
+    known = model.known_vocabulary if needed or lacks_pre(model.metadata) else None
     if known is None:
         return needed
-    if departure and follows_known_vocabulary(facts):
-        return _splitting_as(needed, pre_name(facts.metadata))
+    if departure and follows_known_vocabulary(model):
+        return _splitting_as(needed, pre_name(model.metadata))
     if needed and needed.ignores_merges and known.merges_reach_all:
         needed = replace(needed, ignores_merges=None)
-    if (needed and needed.pre_tokenizer) or not lacks_pre(facts.metadata):
+    if (needed and needed.pre_tokenizer) or not lacks_pre(model.metadata):
         return needed
     return replace(needed or Tokenizer(), pre_tokenizer=pre_tokenizers(NEWEST)[known.pre].pre_tokenizer)
 
 
-def source_departure(facts: IdentifiedModel) -> Mismatch | None:
+def source_departure(model: IdentifiedModel) -> Mismatch | None:
     """Where a GGUF's source splits text unlike the well-known vocabulary whose tokens it has.
 
     transformers can drop a step of the pre-tokenizer when it saves, so such a source may be damaged. It may also be
-    a relative that was trained otherwise, as it is taken to be where the GGUF agrees with it.
+    a related model that was trained otherwise. Where the GGUF agrees with the source, that is assumed.
     """
-    source = facts.source.source.tokenizer if facts.source and not facts.is_hf_folder else None
-    if not (source and source.pre_tokenizer and reads_pre(facts.metadata, NEWEST)):
+    source = model.source.tokenizer if model.source and not model.is_hf_folder else None
+    if not (source and source.pre_tokenizer and reads_pre(model.metadata, NEWEST)):
         return None
-    if facts.is_overridden(keys.PRE_TOKENIZER) or _reproduces(facts, source, pre_name(facts.metadata)):
+    if model.is_overridden(keys.PRE_TOKENIZER) or _reproduces(model, source, pre_name(model.metadata)):
         return None
-    if (known := facts.known_vocabulary) is None or _reproduces(facts, source, known.pre):
+    if (known := model.known_vocabulary) is None or _reproduces(model, source, known.pre):
         return None
-    # llama.cpp follows a few sources only nearly, under any name. That says nothing against them.
-    is_near = any(_is_near(facts, source, name) for name in (known.pre, pre_name(facts.metadata)))
-    if is_near and not any(_reproduces(facts, source, name) for name in pre_tokenizers(NEWEST)):
+    # No `pre` reproduces a few healthy sources exactly, so a small departure is no sign of damage.
+    is_near = any(_is_near(model, source, name) for name in (known.pre, pre_name(model.metadata)))
+    if is_near and not any(_reproduces(model, source, name) for name in pre_tokenizers(NEWEST)):
         return None
     row = pre_tokenizers(NEWEST)[known.pre]
-    usual = Tokenizer(
-        vocabulary=facts.metadata.vocabulary, pre_tokenizer=row.pre_tokenizer, ignores_merges=row.ignores_merges
-    )
+    usual = Tokenizer(vocabulary=model.vocabulary, pre_tokenizer=row.pre_tokenizer, ignores_merges=row.ignores_merges)
     theirs = Tokenizer(pre_tokenizer=source.pre_tokenizer, ignores_merges=source.ignores_merges, merges=source.merges)
     return next(iter(mismatches(theirs, usual)), None)
 
 
-def _is_near(facts: IdentifiedModel, source: Tokenizer, name: str) -> bool:
+def _is_near(model: IdentifiedModel, source: Tokenizer, name: str) -> bool:
     row = pre_tokenizers(NEWEST).get(name)
     if not (row and row.pre_tokenizer and source.pre_tokenizer):
         return False
     return not any(
-        each.is_everyday
-        for each in split_differences(source.pre_tokenizer, row.pre_tokenizer, facts.metadata.vocabulary)
+        each.is_everyday for each in split_differences(source.pre_tokenizer, row.pre_tokenizer, model.vocabulary)
     )
 
 
-def _reproduces(facts: IdentifiedModel, source: Tokenizer, name: str) -> bool:
-    row, vocabulary = pre_tokenizers(NEWEST).get(name), facts.metadata.vocabulary
+def _reproduces(model: IdentifiedModel, source: Tokenizer, name: str) -> bool:
+    row, vocabulary = pre_tokenizers(NEWEST).get(name), model.vocabulary
     if not (row and row.pre_tokenizer and source.pre_tokenizer) or split_differences(
         source.pre_tokenizer, row.pre_tokenizer, vocabulary
     ):
         return False
     if row.ignores_merges == bool(source.ignores_merges) or source.merges is None:
         return True
-    known = facts.known_vocabulary
+    known = model.known_vocabulary
     return bool(known and known.merges_reach_all) or not unreachable(source.merges, vocabulary)
 
 
-def follows_known_vocabulary(facts: IdentifiedModel) -> bool:
+def follows_known_vocabulary(model: IdentifiedModel) -> bool:
     """Whether the GGUF's own `pre` splits as its well-known vocabulary does."""
-    names, known = pre_tokenizers(NEWEST), facts.known_vocabulary
-    own, other = names.get(pre_name(facts.metadata)), names[known.pre] if known else None
-    if lacks_pre(facts.metadata) or not (own and own.pre_tokenizer and other and other.pre_tokenizer):
+    names, known = pre_tokenizers(NEWEST), model.known_vocabulary
+    own, other = names.get(pre_name(model.metadata)), names[known.pre] if known else None
+    if lacks_pre(model.metadata) or not (own and own.pre_tokenizer and other and other.pre_tokenizer):
         return False
-    return not split_differences(other.pre_tokenizer, own.pre_tokenizer, facts.metadata.vocabulary)
+    return not split_differences(other.pre_tokenizer, own.pre_tokenizer, model.vocabulary)
 
 
 def _splitting_as(needed: Tokenizer | None, name: str) -> Tokenizer:

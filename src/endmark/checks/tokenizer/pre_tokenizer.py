@@ -1,119 +1,122 @@
-"""`tokenizer.ggml.pre`, which says where a BPE vocabulary's text is cut before any merging."""
+"""`tokenizer.ggml.pre`, which names the pre-tokenizer: where BPE splits a text before any merging."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import ne
 from typing import NamedTuple
 
+from endmark.advice import Advice
+from endmark.checks.findings import NAME_THE_SOURCE, RESTORE, UPGRADE, Problem, Rule, set_key, warning
 from endmark.checks.model import ResolvedModel
-from endmark.checks.preconditions.tokenizer_keys import RESTORE, state_of, unloadable
-from endmark.checks.rule import NAME_THE_SOURCE, Fault, Rule, warning
+from endmark.checks.preconditions.unloadable import state_of, unloadable
 from endmark.checks.tokenizer.needed import lacks_pre
-from endmark.contract.compare import Differences
+from endmark.contract.compare import Comparison
 from endmark.contract.merges import unreachable
 from endmark.contract.pre_tokenization import TEXTS, split_differences
 from endmark.contract.tokenizer import BYTE_LEVEL, Mismatch, Tokenizer
-from endmark.engines.llama_cpp import vocab
+from endmark.contract.values import Edit
 from endmark.engines.llama_cpp.builds import BUILDS, NEWEST, Build
 from endmark.engines.llama_cpp.pre_tokenizers import DEFAULT, pre_tokenizers
 from endmark.engines.llama_cpp.tokenization import pre_name, reads_pre
-from endmark.engines.profile import View
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import set_flag, set_text
-from endmark.formats.gguf.metadata import Edit
 from endmark.formats.gguf.values import ValueType
 from endmark.text import excerpt
 
-TOKENIZER_SPLIT = Rule("""tokenizer-split: Text is cut at other places than in training, so the model gets other tokens.
-    `pre` is absent, `default`, or does not do what the source's tokenizer.json does. Names are judged by what they
-    do, and only where a token lies across a cut. The repair writes a name that gives the source's ids and that the
-    chosen builds know, unless the source may be damaged (`source-tokenizer`). Without a source it does so for a
-    well-known vocabulary, and for any other this is a doubt. It is a warning
-    where no name fits better and few texts are touched.""")
+TOKENIZER_SPLIT = Rule("""tokenizer-split: The pre-tokenizer splits text differently than in training.
+    `tokenizer.ggml.pre` is absent, is `default`, or does not do what the source's `tokenizer.json` does. Names are
+    compared by what they do, and a split counts only if it changes an id. The repair writes a name that gives the
+    source's ids and that the chosen builds know, unless the source may be damaged (`source-tokenizer`). Without a
+    source, it does so for a well-known vocabulary, and only warns about any other. It is also only a warning where no
+    name fits better and few texts are affected.""")
 
-_SUMMARY = "words, numbers and punctuation reach the model as tokens that it was not trained on"
-_UPGRADE = "use a newer llama.cpp"
-# From this many everyday texts on, a fault is an error even if no name cures it.
+_SUMMARY = "words, numbers and punctuation are split into other tokens than in training"
+# If this many everyday texts differ, it is an error even though no name repairs it.
 _MANY_TEXTS = 3
-_MOST_OTHER_CUTS = len(TEXTS) // 2
+_MOST_DIFFERING_TEXTS = len(TEXTS) // 2
 
 
 class _Misfit(NamedTuple):
-    """How badly a name fits a source. The less the better, in this order."""
+    """How badly a name fits a source. Less is better, in this order."""
 
     everyday_texts: int
     texts: int
-    whole_words: bool
+    ignores_merges_wrongly: bool
 
 
-def check(model: ResolvedModel, view: View, differences: Differences) -> Iterator[Fault]:
-    metadata, needed = model.metadata, model.needed.tokenizer
-    if (
-        not (view.llama_vocab and view.applied.tokenizer and reads_pre(metadata, view.llama_vocab.build))
-        or model.facts.is_hf_folder
-    ):
+def check_name(model: ResolvedModel, comparison: Comparison, build: Build) -> Iterator[Problem]:
+    """Each build knows other names, and does other things under a few of them."""
+    metadata, needed, name = model.metadata, model.needed.tokenizer, pre_name(model.metadata)
+    if not reads_pre(metadata, build):
         return
-    build, name = view.llama_vocab.build, pre_name(metadata)
-    found = [
-        each.example for aspect in ("pre_tokenizer", "ignores_merges") for each in differences.of(f"tokenizer.{aspect}")
-    ]
-    example = found[0] if found else None
+    differences = (*comparison.of("tokenizer.pre_tokenizer"), *comparison.of("tokenizer.ignores_merges"))
+    example = differences[0].example if differences else None
     source = needed if model.source and model.source.tokenizer.pre_tokenizer else None
     value = metadata.values.get(keys.PRE_TOKENIZER)
-    if model.facts.is_overridden(keys.PRE_TOKENIZER):
-        yield from _against_the_user(model, build, example)
+    if model.is_overridden(keys.PRE_TOKENIZER):
+        chosen = pre_name(model.stated)
+        if name not in pre_tokenizers(build):
+            yield _unknown_name(model, {chosen} & pre_tokenizers(build).keys(), UPGRADE)
+        elif example and chosen != name:
+            yield Problem(
+                TOKENIZER_SPLIT, _SUMMARY, _evidence(model, example, f"--set pre={chosen}"), edit=_edit([chosen])
+            )
     elif name not in pre_tokenizers(build) or (value and value.type is not ValueType.STRING):
-        names = _better_names(model, source, build) if source else _intended_names(model, build)
-        cause = f"{state_of(model, keys.PRE_TOKENIZER)}, which is no name that the engine knows"
-        cure = _UPGRADE if name != DEFAULT else RESTORE
         if model.source_departure and source:
-            names, cure = [], _choose_a_name(model, source)
-        yield unloadable(keys.PRE_TOKENIZER, cause, _edits(model, names), cure)
-    elif source and (example or (differences.of("tokenizer.kind") and source.kind == BYTE_LEVEL)):
+            yield _unknown_name(model, (), _choose_a_name(model, source))
+        else:
+            names = _better_names(model, source, build) if source else _intended_names(model, build)
+            yield _unknown_name(model, names, UPGRADE if name != DEFAULT else RESTORE)
+    elif source and (example or (comparison.of("tokenizer.kind") and source.kind == BYTE_LEVEL)):
         yield _against_source(model, source, build, example)
     elif not source and name == DEFAULT and (needed is None or needed.kind in (None, BYTE_LEVEL)):
         yield _without_source(model, build, example)
 
 
-def for_all_builds(fault: Fault, model: ResolvedModel, chosen: Iterable[str]) -> Fault:
-    """The fault without its edits, if they write a name that one of the chosen engines refuses."""
-    for name in (edit.value.data for edit in fault.edits if edit.key == keys.PRE_TOKENIZER and edit.value):
-        for view in map(model.view, chosen):
-            if view.llama_vocab and name not in pre_tokenizers(view.llama_vocab.build):
-                return replace(fault, edits=(), cure=f'"{name}" fits, but {view.name} does not know that name')
-    return fault
+def _edit(names: Iterable[str]) -> Edit | None:
+    return next((Edit("tokenizer.pre_tokenizer", name) for name in names), None)
 
 
-def shown_both_ways(example: Mismatch, other: str = "the source") -> str:
+def _unknown_name(model: ResolvedModel, names: Iterable[str], advice: str) -> Problem:
+    cause = f"{state_of(model.metadata, keys.PRE_TOKENIZER)}, which is not a pre-tokenizer that the engine knows"
+    return replace(unloadable(keys.PRE_TOKENIZER, cause, advice=advice), edit=_edit(names))
+
+
+def both_results(example: Mismatch, other: str = "the source") -> str:
     applied, needed = map(example.quoted, (example.applied, example.needed))
     return f'the engine takes "{excerpt(example.text)}" as {applied} and {other} as {needed}'
 
 
 def _evidence(model: ResolvedModel, example: Mismatch | None, other: str = "the source") -> str:
-    state = f"{keys.PRE_TOKENIZER} {state_of(model, keys.PRE_TOKENIZER)}"
-    return f"{state}, so {shown_both_ways(example, other)}" if example else f"{state}, which is not how {other} cuts"
+    state = f"{keys.PRE_TOKENIZER} {state_of(model.metadata, keys.PRE_TOKENIZER)}"
+    return (
+        f"{state}, so {both_results(example, other)}" if example else f"{state}, which is not how {other} splits text"
+    )
 
 
-def _without_source(model: ResolvedModel, build: Build, example: Mismatch | None) -> Fault:
-    if (known := model.facts.known_vocabulary) is None:
+def _without_source(model: ResolvedModel, build: Build, example: Mismatch | None) -> Problem:
+    if (known := model.known_vocabulary) is None:
         evidence = (
-            f'{keys.PRE_TOKENIZER} {state_of(model, keys.PRE_TOKENIZER)}, so the engine takes "it\'s (see)" as '
-            '"it|\'|s| |(|see|)", where most models have "it|\'s| (|see|)"'
+            f"{keys.PRE_TOKENIZER} {state_of(model.metadata, keys.PRE_TOKENIZER)}, so the engine takes "
+            '"it\'s (see)" as "it|\'|s| |(|see|)", where most models have "it|\'s| (|see|)"'
         )
-        return warning(
-            TOKENIZER_SPLIT, "text is probably cut at other places than in training", evidence, NAME_THE_SOURCE
-        )
-    evidence = _evidence(model, example, f"{known.name}, whose tokens these are,")
+        summary = "text is probably split into other tokens than in training"
+        return warning(TOKENIZER_SPLIT, summary, evidence, NAME_THE_SOURCE)
     is_as_shipped = (
         known.shipped_bare_as == model.metadata.architecture and keys.PRE_TOKENIZER not in model.metadata.values
     )
-    edits = _edits(model, _intended_names(model, build))
-    return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, edits, _UPGRADE, severity="warning" if is_as_shipped else "error")
+    return Problem(
+        TOKENIZER_SPLIT,
+        _SUMMARY,
+        _evidence(model, example, f"{known.name}, whose tokens these are,"),
+        UPGRADE,
+        edit=_edit(_intended_names(model, build)),
+        severity="warning" if is_as_shipped else "error",
+    )
 
 
 def _intended_names(model: ResolvedModel, build: Build) -> list[str]:
     """The names in `build` for what the file's own `pre`, or else its well-known vocabulary, means."""
-    known = model.facts.known_vocabulary if lacks_pre(model.metadata) else None
+    known = model.known_vocabulary if lacks_pre(model.metadata) else None
     name = known.pre if known else pre_name(model.metadata)
     if name == DEFAULT or name not in pre_tokenizers(NEWEST):
         return []
@@ -122,47 +125,35 @@ def _intended_names(model: ResolvedModel, build: Build) -> list[str]:
     return [other for other, row in pre_tokenizers(build).items() if row == pre_tokenizers(NEWEST)[name]]
 
 
-def _against_source(model: ResolvedModel, source: Tokenizer, build: Build, example: Mismatch | None) -> Fault:
-    evidence = _evidence(model, example)
+def _against_source(model: ResolvedModel, source: Tokenizer, build: Build, example: Mismatch | None) -> Problem:
+    problem = Problem(TOKENIZER_SPLIT, _SUMMARY, _evidence(model, example))
     if model.source_departure:
-        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=_choose_a_name(model, source))
+        return replace(problem, advice=_choose_a_name(model, source))
     if names := _better_names(model, source, build):
-        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, _edits(model, names))
+        return replace(problem, edit=_edit(names))
     if _better_names(model, source, NEWEST):
-        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=f"{_UPGRADE}, as this build has no name that fits")
+        return replace(problem, advice=f"{UPGRADE}, because this build has no pre-tokenizer that fits")
     misfit = _misfit(model, source, build, pre_name(model.metadata))
-    cure = (
-        _UPGRADE
-        if _misfit(model, source, NEWEST, pre_name(model.metadata)) < misfit
-        else "llama.cpp has no name that fits better"
-    )
     nearest = next(iter(_nearest_names(model, source)), DEFAULT)
     if _misfit(model, source, build, nearest).everyday_texts < misfit.everyday_texts:
-        cure = f"no name gives the source's ids for every text; this comes closest: `endmark fix --set pre={nearest}`"
-        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=cure)
+        closest = "no pre-tokenizer gives the source's ids for every text; this comes closest: "
+        return replace(problem, advice=Advice(closest, set_key(f"pre={nearest}")))
+    is_better_in_newest = _misfit(model, source, NEWEST, pre_name(model.metadata)) < misfit
+    advice = UPGRADE if is_better_in_newest else "llama.cpp has no pre-tokenizer that fits better"
     if misfit.everyday_texts >= _MANY_TEXTS:
-        return Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, cure=cure)
-    return warning(TOKENIZER_SPLIT, "a few texts reach the model as other tokens than in training", evidence, cure)
-
-
-def _against_the_user(model: ResolvedModel, build: Build, example: Mismatch | None) -> Iterator[Fault]:
-    chosen = pre_name(model.facts.stated)
-    if pre_name(model.metadata) not in pre_tokenizers(build):
-        cause = f"{state_of(model, keys.PRE_TOKENIZER)}, which is no name that the engine knows"
-        yield unloadable(keys.PRE_TOKENIZER, cause, _edits(model, {chosen} & pre_tokenizers(build).keys()), _UPGRADE)
-    elif example and chosen != pre_name(model.metadata):
-        evidence = _evidence(model, example, f"--set pre={chosen}")
-        yield Fault(TOKENIZER_SPLIT, _SUMMARY, evidence, (set_text(keys.PRE_TOKENIZER, chosen),))
-
-
-def _choose_a_name(model: ResolvedModel, source: Tokenizer) -> str:
-    """Where the source and its well-known vocabulary disagree, and the GGUF follows neither."""
-    assert model.facts.known_vocabulary is not None
-    theirs = next(
-        (name for name in _nearest_names(model, source) if not any(_misfit(model, source, NEWEST, name))), None
+        return replace(problem, advice=advice)
+    return warning(
+        TOKENIZER_SPLIT, "a few texts are split into other tokens than in training", problem.evidence, advice
     )
-    otherwise = f"if the model was trained as the source splits, use --set pre={theirs}; " if theirs else ""
-    return f"{otherwise}if the source is damaged: `endmark fix --set pre={model.facts.known_vocabulary.pre}`"
+
+
+def _choose_a_name(model: ResolvedModel, source: Tokenizer) -> Advice:
+    """Where the source and its well-known vocabulary disagree, and the GGUF follows neither."""
+    assert model.known_vocabulary is not None
+    exact = (name for name in _nearest_names(model, source) if not any(_misfit(model, source, NEWEST, name)))
+    theirs = next(exact, None)
+    otherwise = f"if the model was trained with the source's pre-tokenizer, use --set pre={theirs}; " if theirs else ""
+    return Advice(f"{otherwise}if the source is damaged: ", set_key(f"pre={model.known_vocabulary.pre}"))
 
 
 def _misfit(model: ResolvedModel, source: Tokenizer, build: Build, name: str) -> _Misfit:
@@ -171,8 +162,8 @@ def _misfit(model: ResolvedModel, source: Tokenizer, build: Build, name: str) ->
         return _Misfit(1 << 16, 1 << 16, True)
     found = split_differences(source.pre_tokenizer, row.pre_tokenizer, model.vocabulary)
     merges = source.merges if not found and {row.ignores_merges, source.ignores_merges} == {True, False} else None
-    whole_words = merges is not None and bool(unreachable(merges, model.vocabulary))
-    return _Misfit(sum(parting.is_everyday for parting in found), len(found), whole_words)
+    ignores_wrongly = merges is not None and bool(unreachable(merges, model.vocabulary))
+    return _Misfit(sum(parting.is_everyday for parting in found), len(found), ignores_wrongly)
 
 
 def _nearest_names(model: ResolvedModel, source: Tokenizer) -> list[str]:
@@ -180,11 +171,11 @@ def _nearest_names(model: ResolvedModel, source: Tokenizer) -> list[str]:
     assert source.pre_tokenizer is not None
     ranks = {}
     for name, row in pre_tokenizers(NEWEST).items():
-        other_cuts = (
+        differing = (
             sum(map(ne, row.pre_tokenizer.pieces, source.pre_tokenizer.pieces)) if row.pre_tokenizer else len(TEXTS)
         )
-        if name != DEFAULT and other_cuts <= _MOST_OTHER_CUTS:
-            ranks[name] = (_misfit(model, source, NEWEST, name), other_cuts)
+        if name != DEFAULT and differing <= _MOST_DIFFERING_TEXTS:
+            ranks[name] = (_misfit(model, source, NEWEST, name), differing)
     best = min(ranks.values(), default=None)
     return [name for name, rank in ranks.items() if rank == best]
 
@@ -192,7 +183,7 @@ def _nearest_names(model: ResolvedModel, source: Tokenizer) -> list[str]:
 def _better_names(model: ResolvedModel, source: Tokenizer, build: Build) -> list[str]:
     """The names that give the source's ids, and do better in `build` than the file's. The best comes first."""
     current = _misfit(model, source, build, pre_name(model.metadata))
-    usual = known.pre if (known := model.facts.known_vocabulary) else None
+    usual = known.pre if (known := model.known_vocabulary) else None
 
     def is_better(name: str) -> bool:
         return not any(_misfit(model, source, NEWEST, name)) and _misfit(model, source, build, name) < current
@@ -209,14 +200,3 @@ def _better_names(model: ResolvedModel, source: Tokenizer, build: Build) -> list
         )
 
     return sorted(filter(is_better, _nearest_names(model, source)), key=preference)
-
-
-def _edits(model: ResolvedModel, names: Iterable[str]) -> tuple[Edit, ...]:
-    """A name also brings defaults for the flags. Those that a meaningful name gave stay as they were."""
-    if (name := next(iter(names), None)) is None:
-        return ()
-    edit = set_text(keys.PRE_TOKENIZER, name)
-    before, after = model.facts.llama_vocab, vocab.load(model.metadata.edited([edit]), NEWEST)
-    if model.source or lacks_pre(model.metadata) or not (before and after):
-        return (edit,)
-    return edit, *(set_flag(flag, flag in before.flags) for flag in sorted(before.flags ^ after.flags))

@@ -1,184 +1,196 @@
-"""Whatever else makes an engine's ids differ from the source's: kind, tokens, types, merges, spaces and normalizers."""
+"""Whatever makes an engine's ids differ from the source's: token texts and types, merges, spaces and normalizers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from endmark.checks.findings import Skipped
+from endmark.checks.findings import (
+    CONVERT_AGAIN,
+    NAME_THE_SOURCE,
+    RESTORE,
+    SERVE_WITH_SOURCE,
+    Problem,
+    Rule,
+    choose_token,
+    warning,
+)
 from endmark.checks.model import ResolvedModel
-from endmark.checks.preconditions.tokenizer_keys import RESTORE
-from endmark.checks.rule import CONVERT_AGAIN, NAME_THE_SOURCE, SERVE_WITH_SOURCE, Fault, Rule, choose_token, warning
-from endmark.checks.tokenizer import array_edits
-from endmark.checks.tokenizer.pre_tokenizer import shown_both_ways
-from endmark.contract.compare import Differences, slight_mismatches
-from endmark.contract.tokenizer import WORDPIECE, Aspect, Mismatch, Tokenizer
-from endmark.engines.profile import View
+from endmark.checks.tokenizer import pre_tokenizer
+from endmark.checks.tokenizer.needed import needed_tokenizer
+from endmark.contract.compare import Comparison
+from endmark.contract.tokenizer import SENTENCEPIECE, WORDPIECE, Mismatch, Tokenizer
+from endmark.contract.values import Edit, Known, Origin, Unknown
+from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import remove, set_flag, set_text, set_token
-from endmark.formats.gguf.metadata import Edit
 from endmark.text import excerpt
 
 TOKENIZER_TOKENS = Rule("""tokenizer-tokens: A token has another text than in the source.
-    An ordinary token is misspelled, an added one was converted as padding, or unknown text gets another id. The
-    repair writes the source's. It is a warning where a marker was renamed or has no row, as fine-tunes do that on
-    purpose.""")
-TOKENIZER_TYPES = Rule("""tokenizer-types: A token's type breaks it up or hides it.
-    An added token that is not CONTROL or USER_DEFINED falls into pieces, and text that is CONTROL or UNUSED is
-    missing from replies. The repair retypes those tokens alone.""")
-TOKENIZER_MERGES = Rule("""tokenizer-merges: Tokens form in another order than in the source, or not at all.
-    The merges or the scores are cut short or changed, and the repair writes the source's. Without a source, far too
-    few merges or no scores are a doubt.""")
-TOKENIZER_SPACES = Rule("""tokenizer-spaces: A space is added or dropped where the source does otherwise.
-    The repair sets `add_space_prefix` or `remove_extra_whitespaces`. It is a warning that llama.cpp repeats the
-    space after each marker, as no key changes that.""")
-TOKENIZER_NORMALIZER = Rule("""tokenizer-normalizer: The engine normalizes text in another way than the source.
-    The repair sets the keys for case, accents, NFC and SentencePiece's table. What no key expresses is an error if
-    it touches plain English, and otherwise a warning, such as Qwen's NFC.""")
-TOKENIZER_MARKERS = Rule("""tokenizer-markers: transformers splits some of a GGUF's special tokens into pieces.
-    It leaves out those with characters such as `｜` in a byte-level vocabulary. This is a warning; `export` and
-    `for_transformers` keep them whole.""")
+    An ordinary token is misspelled, an added token was converted as padding, or the unknown token has another id. The
+    repair writes the source's. It is a warning where a special token was renamed or has no embedding row, because
+    fine-tunes do that on purpose.""")
+TOKENIZER_TYPES = Rule("""tokenizer-types: A token has the wrong type in `token_type`.
+    An added token that is neither CONTROL nor USER_DEFINED is split into several tokens, and ordinary text that is
+    CONTROL or UNUSED is missing from replies. The repair retypes only those tokens.""")
+TOKENIZER_MERGES = Rule("""tokenizer-merges: The BPE merges or the token scores are not the source's.
+    They are truncated or changed, so words are split into other tokens. The repair writes the source's. Without a
+    source, far too few merges or no scores are a warning.""")
+TOKENIZER_SPACES = Rule("""tokenizer-spaces: The engine adds or drops a space where the source does not.
+    The repair sets `add_space_prefix` or `remove_extra_whitespaces`. llama.cpp also repeats the space prefix after each
+    special token. No key changes that, so it is a warning.""")
+TOKENIZER_NORMALIZER = Rule("""tokenizer-normalizer: The engine normalizes text differently from the source.
+    The repair sets the keys for lowercasing, accents, NFC and SentencePiece's `precompiled_charsmap`. What no key can
+    express is an error if it changes plain English, and otherwise a warning, such as Qwen's NFC.""")
 
-# For each setting: its rule, what happens, and the flag that holds it.
-_SETTINGS: dict[Aspect, tuple[Rule, str, str | None]] = {
-    "space_prefix": (
-        TOKENIZER_SPACES,
-        "the first word of each text reaches the model as another token",
-        keys.SPACE_PREFIX,
-    ),
-    "marker_space": (TOKENIZER_SPACES, "the first word after a marker reaches the model as another token", None),
-    "squeezes_spaces": (TOKENIZER_SPACES, "runs of spaces reach the model as other tokens", keys.SQUEEZE_SPACES),
-    "lowercases": (TOKENIZER_NORMALIZER, "words with capitals reach the model as other tokens", keys.LOWERCASE),
-    "strips_accents": (TOKENIZER_NORMALIZER, "words with accents reach the model as other tokens", keys.STRIP_ACCENTS),
-    "composes": (TOKENIZER_NORMALIZER, "decomposed accents reach the model as other tokens", keys.NFC),
-    "charsmap": (TOKENIZER_NORMALIZER, "line breaks, ligatures and wide letters reach the model as other tokens", None),
-    "rewrite": (TOKENIZER_NORMALIZER, "text that the source normalizes reaches the model as other tokens", None),
+# For each setting: its rule, and the text that is then tokenized differently.
+_SETTINGS = {
+    "space_prefix": (TOKENIZER_SPACES, "the first word of each text is"),
+    "space_after_special": (TOKENIZER_SPACES, "the first word after a special token is"),
+    "squeezes_spaces": (TOKENIZER_SPACES, "runs of spaces are"),
+    "lowercases": (TOKENIZER_NORMALIZER, "words with capitals are"),
+    "strips_accents": (TOKENIZER_NORMALIZER, "words with accents are"),
+    "composes": (TOKENIZER_NORMALIZER, "decomposed accents are"),
+    "charsmap": (TOKENIZER_NORMALIZER, "line breaks, ligatures and full-width letters are"),
+    "rewrite": (TOKENIZER_NORMALIZER, "text that the source normalizes is"),
 }
 # A vocabulary of this size has real merges or scores, and at least one merge for every other token.
 _REAL_SIZE = 1024
 
 
-def check_model(model: ResolvedModel) -> Iterator[Skipped]:
-    if model.source and model.source.tokenizer_gap and not model.facts.is_hf_folder:
-        yield Skipped("tokenizer", f"how the source splits text is not known, as {model.source.tokenizer_gap}")
+def needed(model: ResolvedModel) -> dict[str, object]:
+    turn_tokens = frozenset({*model.stops.reasons, *model.turns.delimiters})
+    tokenizer, source = needed_tokenizer(model, turn_tokens, model.source_departure), model.source
+    if source is None or tokenizer is None:
+        return {"tokenizer": model.unverified(Known(tokenizer))}
+    if not model.is_hf_folder and (gap := source.why_tokenizer_unknown or _ambiguity(tokenizer)):
+        return {"tokenizer": Unknown(f"the source's is known only in part: {gap}", "tokenizer", Known(tokenizer))}
+    return {"tokenizer": tokenizer}
 
 
-def check(model: ResolvedModel, view: View, differences: Differences) -> Iterator[Fault]:
-    needed, applied = model.needed.tokenizer, view.applied.tokenizer
-    if split := view.applied.lost_markers:
-        first = excerpt(model.vocabulary.text(split[0]))
-        evidence = f'it leaves out {model.vocabulary.describe_all(split)}, and so takes "{first}" letter by letter'
-        cure = "use endmark.for_transformers(), or `endmark export`"
-        summary = "special tokens will be split into pieces"
-        yield Fault(TOKENIZER_MARKERS, summary, evidence, cure=cure, severity="warning", only_if_chosen=True)
-    if not view.llama_vocab or applied is None or model.facts.is_hf_folder:
+def _ambiguity(tokenizer: Tokenizer) -> str | None:
+    settings = {SENTENCEPIECE: ("space_prefix",), WORDPIECE: ("lowercases", "strips_accents")}
+    is_unsettled = any(getattr(tokenizer, name) is None for name in settings.get(tokenizer.kind or "", ()))
+    return "tokenizer_config.json contradicts the tokenizer's own settings" if is_unsettled else None
+
+
+def check_header(model: ResolvedModel, comparison: Comparison, vocab: LlamaVocab) -> Iterator[Problem]:
+    needed, applied = model.needed.tokenizer, comparison.applied.tokenizer
+    if applied is None or comparison.applied.origin is not Origin.GGUF:
         return
     if needed is None or needed.kind is None:
-        yield from _doubts(model, applied)
-    if needed is None:
-        return
-    examples = [difference.example for difference in differences if difference.example]
-    for example in (*examples, *slight_mismatches(model.needed, view.applied)):
-        if fault := _fault(model, view, needed, applied, example):
-            fault = replace(fault, topic=example.aspect)
-            yield replace(fault, edits=(), severity="warning") if example.is_slight else fault
+        yield from _implausible(model, applied)
+    yield from pre_tokenizer.check_name(model, comparison, vocab.build)
 
 
-def _doubts(model: ResolvedModel, applied: Tokenizer) -> Iterator[Fault]:
+def _implausible(model: ResolvedModel, applied: Tokenizer) -> Iterator[Problem]:
     size = len(model.vocabulary)
     if size < _REAL_SIZE:
         return
-    summary = "words are probably split into more pieces than in training"
+    summary = "words are probably split into more tokens than in training"
     if applied.merges is not None and 2 * len(applied.merges) < size - _REAL_SIZE:
         evidence = f"{keys.MERGES} has {len(applied.merges):,} entries for {size:,} tokens"
         yield warning(TOKENIZER_MERGES, summary, evidence, NAME_THE_SOURCE)
-    elif applied.scores is not None and _are_all_alike(applied.scores[: size // 2]):
-        state = "is the same for all" if keys.SCORES in model.metadata.values else "is absent"
+    elif applied.scores is not None and _are_all_equal(applied.scores[: size // 2]):
+        state = "is the same for all tokens" if keys.SCORES in model.metadata.values else "is absent"
         yield warning(TOKENIZER_MERGES, summary, f"{keys.SCORES} {state}, so no token is preferred", NAME_THE_SOURCE)
 
 
-def _are_all_alike(scores: Sequence[float]) -> bool:
+def _are_all_equal(scores: Sequence[float]) -> bool:
     return bool(scores) and all(score == scores[0] for score in scores)
 
 
-def _fault(model: ResolvedModel, view: View, needed: Tokenizer, applied: Tokenizer, example: Mismatch) -> Fault | None:
-    match example.aspect:
+def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
+    for difference in *comparison.differences, *comparison.tolerated:
+        if (example := difference.example) and (problem := _problem(model, comparison, example)):
+            problem = replace(problem, topic=example.part)
+            if not example.is_slight:
+                yield problem
+            else:
+                unfixable = (problem,) if problem.if_unfixable is None else problem.if_unfixable
+                yield from (replace(each, edit=None, severity="warning") for each in unfixable)
+
+
+def _problem(model: ResolvedModel, comparison: Comparison, example: Mismatch) -> Problem | None:
+    """None for the tokenizer type and the pre-tokenizer, which are checked together with their keys."""
+    match example.part:
         case "merges" | "scores":
-            return _merges(model, needed, applied, example)
-        case "misspelled" | "absent" | "renamed" | "beyond" | "unknown":
+            return _merges(model, comparison, example)
+        case "unknown":
+            return _unknown_token(model, example)
+        case "misspelled" | "absent" | "renamed" | "beyond":
             return _texts(model, example)
-        case "broken_up" | "mistyped":
-            return _types(model, view, example)
-        case aspect if aspect in _SETTINGS:
-            return _setting(model, view, needed, example)
+        case "not_whole" | "mistyped":
+            return _types(model, comparison, example)
+        case part if part in _SETTINGS:
+            return _setting(model, example)
     return None
 
 
-def _merges(model: ResolvedModel, needed: Tokenizer, applied: Tokenizer, example: Mismatch) -> Fault:
-    summary = "words are split into other pieces than in training"
+def _merges(model: ResolvedModel, comparison: Comparison, example: Mismatch) -> Problem:
+    needed, applied = model.needed.tokenizer, comparison.applied.tokenizer
+    assert needed is not None and applied is not None
     if needed.merges is not None and applied.merges is not None:
         sizes = f"{keys.MERGES} has {len(applied.merges):,} entries and the source {len(needed.merges):,}"
-        evidence = f"{sizes}; at the first that differs, {shown_both_ways(example)}"
-        return Fault(TOKENIZER_MERGES, summary, evidence, array_edits.merges(model), RESTORE)
-    ours, theirs = map(example.quoted, (example.applied, example.needed))
-    evidence = f"for {excerpt(example.text)}, {keys.SCORES} gives {ours} and the source {theirs}"
-    evidence += "" if keys.SCORES in model.metadata.values else ", as the key is absent"
-    return Fault(TOKENIZER_MERGES, summary, evidence, array_edits.scores(model), RESTORE)
-
-
-def _texts(model: ResolvedModel, example: Mismatch) -> Fault:
-    vocabulary, first = model.vocabulary, example.tokens[0]
-    if example.aspect == "unknown":
-        theirs, ours = map(vocabulary.describe, example.tokens)
-        evidence = f"{keys.UNK} makes it {ours}, and the source {theirs}"
-        edits: tuple[Edit, ...] = (set_token(model.metadata, keys.UNK, first),) if first in vocabulary else ()
-        return Fault(
-            TOKENIZER_TOKENS,
-            "text that no token spells reaches the model as a word",
-            evidence,
-            edits,
-            choose_token(keys.UNK),
-        )
-    held = f'"{excerpt(vocabulary.text(first))}"' if first in vocabulary else "absent"
-    others = f", and {len(example.tokens) - 1:,} more differ so" if len(example.tokens) > 1 else ""
-    evidence = f'id {first} is "{excerpt(example.needed[0])}" in the source and {held} here{others}'
-    cure = "none is needed unless prompts hold that text" if example.is_slight else CONVERT_AGAIN
-    edits = () if example.is_slight else array_edits.tokens(model, example.tokens)
-    return Fault(TOKENIZER_TOKENS, "a token of the source's falls into pieces", evidence, edits, cure)
-
-
-def _types(model: ResolvedModel, view: View, example: Mismatch) -> Fault | None:
-    vocabulary = model.vocabulary
-    # The turn markers have a rule of their own.
-    tokens = [t for t in example.tokens if not (t in model.needed.markers and view.applied.splits(t))]
-    if not tokens:
-        return None
-    typed = f"{vocabulary.describe_all(tokens)}, but {keys.TOKEN_TYPES} has {example.applied[0]} there"
-    if example.aspect == "broken_up":
-        summary, evidence = "added tokens will be split into pieces", f"the source matches whole {typed}"
+        evidence = f"{sizes}; at the first that differs, {pre_tokenizer.both_results(example)}"
     else:
-        summary = "some text will be missing from replies, or be cut out of prompts"
-        evidence = f"the source has as plain text {typed}"
-    return Fault(TOKENIZER_TYPES, summary, evidence, array_edits.types(model, tokens), RESTORE)
+        ours, theirs = map(example.quoted, (example.applied, example.needed))
+        evidence = f"for {excerpt(example.text)}, {keys.SCORES} gives {ours} and the source {theirs}"
+        evidence += "" if keys.SCORES in model.metadata.values else ", because the key is absent"
+    edit = Edit(f"tokenizer.{example.part}")
+    return Problem(TOKENIZER_MERGES, "words are split into other tokens than in training", evidence, RESTORE, edit=edit)
 
 
-def _setting(model: ResolvedModel, view: View, needed: Tokenizer, example: Mismatch) -> Fault | None:
-    rule, summary, flag = _SETTINGS[example.aspect]
+def _unknown_token(model: ResolvedModel, example: Mismatch) -> Problem:
+    theirs, ours = map(model.vocabulary.describe, example.tokens)
+    return Problem(
+        TOKENIZER_TOKENS,
+        "text outside the vocabulary becomes an ordinary token, and not the unknown token",
+        f"{keys.UNK} makes it {ours}, and the source {theirs}",
+        choose_token(keys.UNK),
+        edit=Edit("tokenizer.unknown", example.tokens[0]),
+    )
 
-    def cures(edits: tuple[Edit, ...]) -> bool:
-        return bool(edits) and not model.differences(view.name, edits).of(f"tokenizer.{example.aspect}")
 
-    wanted = bool(getattr(needed, example.aspect))
-    options: list[tuple[Edit, ...]] = [(set_flag(flag, wanted),)] if flag else []
-    if example.aspect == "space_prefix":
-        options.append((set_text(keys.PREPEND_SCHEME, "first") if wanted else remove(keys.PREPEND_SCHEME),))
-    elif example.aspect == "charsmap":
-        options.append(array_edits.charsmap(model))
-    edits = () if example.is_slight else next(filter(cures, options), ())
-    if not edits and needed.kind == WORDPIECE:
-        return None  # An older build, of which `tokenizer-differs` tells.
-    evidence = shown_both_ways(example)
-    if example.aspect == "charsmap":
+def _texts(model: ResolvedModel, example: Mismatch) -> Problem:
+    vocabulary, first = model.vocabulary, example.tokens[0]
+    held = f'"{excerpt(vocabulary.text(first))}"' if first in vocabulary else "absent"
+    others = f", and {len(example.tokens) - 1:,} more differ in that way" if len(example.tokens) > 1 else ""
+    return Problem(
+        TOKENIZER_TOKENS,
+        "a token of the source is split into several tokens",
+        f'id {first} is "{excerpt(example.needed[0])}" in the source and {held} here{others}',
+        "nothing needs doing unless prompts hold that text" if example.is_slight else CONVERT_AGAIN,
+        edit=Edit("tokenizer.texts", example.tokens),
+    )
+
+
+def _types(model: ResolvedModel, comparison: Comparison, example: Mismatch) -> Problem | None:
+    # The chat template's special tokens have a rule of their own.
+    of_template = set(comparison.tokens("special_tokens", "split"))
+    if not (tokens := [token for token in example.tokens if token not in of_template]):
+        return None
+    named, typed = model.vocabulary.describe_all(tokens), f"{keys.TOKEN_TYPES} has {example.applied[0]} there"
+    if example.part == "not_whole":
+        summary = "added tokens will each be split into several tokens"
+        evidence = f"the source has {named} as added tokens, but {typed}"
+    else:
+        summary = "some text will be missing from replies, or be taken for a special token in prompts"
+        evidence = f"the source has {named} as ordinary text, but {typed}"
+    return Problem(TOKENIZER_TYPES, summary, evidence, RESTORE, edit=Edit("tokenizer.types", tokens))
+
+
+def _setting(model: ResolvedModel, example: Mismatch) -> Problem:
+    needed, (rule, subject) = model.needed.tokenizer, _SETTINGS[example.part]
+    assert needed is not None
+    evidence = pre_tokenizer.both_results(example)
+    if example.part == "charsmap":
         result, text = excerpt(example.needed[0]), excerpt(example.text)
-        evidence = f'{keys.CHARSMAP} is not the table of the source, which makes "{result}" of "{text}"'
-    cure = "no key cures it; send ids from the source's tokenizer" if model.generates else SERVE_WITH_SOURCE
-    is_rare = not edits and example.aspect == "composes"
-    return Fault(rule, summary, evidence, edits, cure, severity="warning" if is_rare else "error")
+        evidence = f'{keys.CHARSMAP} is not the table of the source, which turns "{text}" into "{result}"'
+    by_ids = "this cannot be fixed in GGUF metadata; send token ids from the source's tokenizer"
+    summary = f"{subject} tokenized differently than in training"
+    problem = Problem(rule, summary, evidence, by_ids if model.generates else SERVE_WITH_SOURCE)
+    unfixable = replace(problem, severity="warning" if example.part == "composes" else "error", topic=example.part)
+    return replace(
+        problem,
+        edit=Edit(f"tokenizer.{example.part}", bool(getattr(needed, example.part))),
+        # Only an older build cannot be told WordPiece's settings, and `tokenizer-differs` reports that.
+        if_unfixable=() if needed.kind == WORDPIECE else (unfixable,),
+    )

@@ -1,9 +1,10 @@
 """The JSON output. Its shapes are a promise, so they are spelled out here and not derived from our types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from endmark.api.reports import Report
+from endmark.checks.findings import Skipped
 from endmark.contract.values import contract_document
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def check_document(reports: Iterable[Report]) -> dict[str, Any]:
 def _report_document(report: Report) -> dict[str, Any]:
     return {
         "model": report.model,
-        "skipped": [{"check": skipped.check, "reason": skipped.reason} for skipped in report.skipped],
+        "skipped": _skipped_document(report.skipped),
         "findings": [
             {
                 "rule": finding.rule,
@@ -54,6 +55,10 @@ def _report_document(report: Report) -> dict[str, Any]:
     }
 
 
+def _skipped_document(skipped: Iterable[Skipped]) -> list[dict[str, str]]:
+    return [{"check": each.check, "reason": each.reason} for each in skipped]
+
+
 def outcomes_document(outcomes: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
     checks = [{"name": name, "status": status, "detail": detail} for name, status, detail in outcomes]
     return {"schema": SCHEMA, "checks": checks}
@@ -64,6 +69,6 @@ def outcomes_of_many_document(results: Iterable[tuple[str, Iterable[tuple[str, s
     return {"schema": SCHEMA, "checks": checks}
 
 
-def diff_document(changes: Iterable["Change"]) -> dict[str, Any]:
+def diff_document(changes: Iterable["Change"], skipped: Sequence[Skipped]) -> dict[str, Any]:
     entries = [{"field": each.field, "a": each.a, "b": each.b, "message": each.message} for each in changes]
-    return {"schema": SCHEMA, "differences": entries}
+    return {"schema": SCHEMA, "differences": entries} | ({"skipped": _skipped_document(skipped)} if skipped else {})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from endmark.api.reports import Report
 from endmark.checks.findings import SEVERITIES, Skipped
 from endmark.cli.report.style import style
-from endmark.contract.values import FIELDS, GENERATORS, Contract
+from endmark.contract.values import GENERATORS, Contract
 from endmark.text import counted, excerpt, listed, printable
 
 if TYPE_CHECKING:
@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from endmark.api.repairs import Repair
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+# What `show` prints for each kind of model.
+_FIELDS = {
+    **dict.fromkeys(GENERATORS, ("prefix", "suffix", "stop", "eos")),
+    "embedding": ("prefix", "suffix", "pooling"),
+    "reranker": ("pair", "prompt", "pooling"),
+}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -30,7 +36,7 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def description_lines(description: "Description") -> Iterator[str]:
-    contract, fields = description.contract, FIELDS[description.kind]
+    contract, fields = description.contract, _FIELDS[description.kind]
     yield style(printable(description.model), "bold")
     for field in ("kind", *fields):
         value = description.kind if field == "kind" else _value(contract, field, description)
@@ -38,7 +44,7 @@ def description_lines(description: "Description") -> Iterator[str]:
         yield from (style(f"{'':13}{printable(str(item))}", "dim") for item in description.evidence[field])
     if description.source_hint:
         base = excerpt(description.source_hint)
-        yield f"  hint     the file's base model is {base}; --source wants the model itself, not its parent"
+        yield f"  hint     the file's base model is {base}; --source needs the model itself, not its base"
     yield ""
     rows = [("engine", *fields)]
     for name, applied in description.engines.items():
@@ -47,7 +53,7 @@ def description_lines(description: "Description") -> Iterator[str]:
     yield from table(rows)
     stopping = {token for applied in description.engines.values() for token in applied.stop} - set(contract.stop)
     if description.kind in GENERATORS and stopping:
-        yield f"\nFurther stops: {_tokens(sorted(stopping), description)}"
+        yield f"\nFurther stop tokens of some engines: {_tokens(sorted(stopping), description)}"
 
 
 def _value(contract: Contract, field: str, names: "Description | None" = None) -> str:
@@ -94,7 +100,7 @@ def check_lines(reports: Sequence[Report], fix_commands: Mapping[str, str]) -> I
             continue
         yield from [style(printable(report.model), "bold"), ""] if several else ()
         yield from _findings_lines(report)
-        yield from map(skipped_line, own)
+        yield from skipped_lines(own)
         yield from () if several else [f"{style(printable(report.model), 'bold')}: {tally(report)}"]
         if command := fix_commands.get(report.model):
             yield from _repair_advice(report, printable(command))
@@ -105,7 +111,9 @@ def check_lines(reports: Sequence[Report], fix_commands: Mapping[str, str]) -> I
             for report in reports
         ]
         yield from table([("model", "result", "rules"), *rows]) if rows else ()
-        yield from (f"{skipped_line(skipped)} ({counted(counts[skipped], 'model')})" for skipped in shared)
+        for count in dict.fromkeys(map(counts.__getitem__, shared)):
+            lines = skipped_lines(skipped for skipped in shared if counts[skipped] == count)
+            yield from (f"{line} ({counted(count, 'model')})" for line in lines)
         yield f"{counted(len(reports), 'model')}, {sum(not report.ok for report in reports)} with errors"
 
 
@@ -120,8 +128,12 @@ def _repair_advice(report: Report, command: str) -> Iterator[str]:
     yield f"To repair: {command}"
 
 
-def skipped_line(skipped: Skipped) -> str:
-    return f"skipped[{skipped.check}] {printable(skipped.reason)}"
+def skipped_lines(skipped: Iterable[Skipped]) -> list[str]:
+    """A reason that holds for several engines takes one line."""
+    checks: dict[str, list[str]] = {}
+    for each in skipped:
+        checks.setdefault(each.reason, []).append(each.check)
+    return [f"skipped[{', '.join(names)}] {printable(reason)}" for reason, names in checks.items()]
 
 
 def repair_lines(repair: "Repair", undo_command: str | None, check_command: str) -> Iterator[str]:
@@ -135,7 +147,7 @@ def repair_lines(repair: "Repair", undo_command: str | None, check_command: str)
         yield style(line, _DIFF_COLOURS[line[0]]) if line[:1] in _DIFF_COLOURS else line
     yield ""
     yield from _findings_lines(after)
-    yield from map(skipped_line, after.skipped)
+    yield from skipped_lines(after.skipped)
     if elsewhere:
         rules = listed(dict.fromkeys(each.rule for each in elsewhere))
         engines = listed(dict.fromkeys(engine for each in elsewhere for engine in each.engines))
@@ -162,6 +174,7 @@ def comparison_lines(before: Sequence[tuple[str, str, str]], after: Sequence[tup
     return table(rows)
 
 
-def change_lines(changes: Sequence["Change"]) -> Iterator[str]:
+def change_lines(changes: Sequence["Change"], skipped: Sequence[Skipped]) -> Iterator[str]:
     yield from (f"{style(f'differs[{each.field}]', 'yellow', 'bold')} {printable(each.message)}" for each in changes)
+    yield from skipped_lines(skipped)
     yield counted(len(changes), "difference") if changes else "no difference"

@@ -16,12 +16,12 @@ class TokenizerDefaults(NamedTuple):
 
     ids: Mapping[str, int] = {}
     flags: frozenset[str] = frozenset()
-    wraps: Literal["by flags", "always", "never"] = "by flags"
+    adds_tokens: Literal["by flags", "always", "never"] = "by flags"
     is_bpe: bool = False
     other_ids: Mapping[str, int] = {}
-    """Defaults that neither wrap an input nor stop."""
+    """Default ids that are neither added to an input nor stop generation."""
     text_ends: tuple[str, ...] = ()
-    """Ordinary text that the converter puts in the EOT slot on purpose."""
+    """Ordinary text that the converter names as the EOT on purpose."""
 
 
 class Build(NamedTuple):
@@ -29,18 +29,18 @@ class Build(NamedTuple):
     tokenizers: Mapping[str, TokenizerDefaults]
     stop_names: frozenset[str]
     """Texts that stop whatever the keys say."""
-    slot_names: Mapping[str, tuple[str, ...]]
-    """Texts that fill a slot whose key is absent."""
+    names_by_key: Mapping[str, tuple[str, ...]]
+    """For each id key, the token texts that llama.cpp searches for if the key is absent."""
     flags_by_pre: Mapping[str, str]
     pre_without_bos: frozenset[str]
     pre_forcing_bos: frozenset[str] = frozenset()
     stop_names_by_pre: Mapping[str, tuple[str, ...]] = {}
     spares_harmony_end: bool = False
-    """Whether `<|end|>` goes on where `<|return|>` and `<|call|>`, or their like, end the turn."""
+    """Whether `<|end|>` does not stop where `<|return|>` and `<|call|>`, or their like, end the turn."""
     spares_s_beside: tuple[str, ...] = ()
-    """`</s>` goes on when one of these stops."""
+    """`</s>` does not stop if one of these does."""
     spares_s_with: tuple[str, ...] = ()
-    """`</s>` goes on when one of these is in the vocabulary."""
+    """`</s>` does not stop if one of these is in the vocabulary."""
     dense_layers: Mapping[str, int] = {}
     """How many linear layers an architecture loads after its pooling."""
     yes_no_heads: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class Build(NamedTuple):
     jinja: Jinja | None = None
     """None for a build that starts whatever the template."""
     settings: frozenset[str] = frozenset({keys.SPACE_PREFIX, keys.SQUEEZE_SPACES})
-    """The keys that it reads on how to prepare text."""
+    """The normalizer and whitespace keys that it reads."""
     needs_causal_key: bool = False
     reads_suppress: bool = False
     reads_pair_keys: bool = False
@@ -77,10 +77,10 @@ B5649 = Build(
         ),
         "gpt2": _BPE,
         "t5": TokenizerDefaults({keys.EOS: 1}, frozenset({keys.ADD_EOS}), other_ids={keys.UNK: 2}),
-        "rwkv": TokenizerDefaults(wraps="never", text_ends=("\n\n", "\\n\\n")),
+        "rwkv": TokenizerDefaults(adds_tokens="never", text_ends=("\n\n", "\\n\\n")),
     },
     stop_names=_names("<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <EOT> _<EOT>"),
-    slot_names={
+    names_by_key={
         keys.EOT: (
             *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<EOT>", "_<EOT>"),
             _DEEPSEEK_END,
@@ -99,8 +99,8 @@ B5649 = Build(
 )
 
 
-def _with_slot_names(build: Build, added: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
-    return {slot: names + added.get(slot, ()) for slot, names in build.slot_names.items()}
+def _with_more_names(build: Build, added: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    return {key: names + added.get(key, ()) for key, names in build.names_by_key.items()}
 
 
 B9222 = B5649._replace(
@@ -112,7 +112,7 @@ B9222 = B5649._replace(
     stop_names=B5649.stop_names
     | _names("<|return|> <|call|> <|flush|> <|calls|> </s> [EOT] [EOS] <|end_of_text|> <end_of_utterance>")
     | _names(f"<eos> <turn|> <|tool_response> {_DEEPSEEK_END}"),
-    slot_names=_with_slot_names(
+    names_by_key=_with_more_names(
         B5649,
         {
             keys.EOT: ("<|end_of_text|>", "[EOT]", "<end_of_utterance>"),
@@ -139,7 +139,7 @@ NEWEST = B9222._replace(
     name="newest",
     tokenizers={**B9222.tokenizers, "hybriddna": _BPE, "whitespace": _BPE, "plamo3": _PLAMO},
     stop_names=B9222.stop_names | _names("<|eot|> [e~[ <|ifm|im_end|>"),
-    slot_names=_with_slot_names(
+    names_by_key=_with_more_names(
         B9222,
         {
             keys.FIM_PRE: ("<|plamo:fim_prefix|>",),

@@ -1,4 +1,4 @@
-"""What llama-server's own Jinja (common/jinja) has. A template that needs more stops it from starting."""
+"""The features of llama-server's own Jinja (common/jinja). A template that needs more stops it from starting."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

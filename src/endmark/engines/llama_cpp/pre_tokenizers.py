@@ -1,6 +1,6 @@
 """What each value of `tokenizer.ggml.pre` makes llama.cpp do, and which builds know it (src/llama-vocab.cpp).
 
-The patterns are in the dialect of `tokenizers`. tests/real/test_pre_tokenizers.py holds each row to the real builds.
+The patterns are in the dialect of `tokenizers`. tests/real/test_pre_tokenizers.py runs each row in real builds.
 """
 
 from functools import cache
@@ -10,6 +10,8 @@ from endmark.contract.pre_tokenization import PreTokenizer
 from endmark.engines.llama_cpp.builds import Build
 
 DEFAULT = "default"
+# A name that runs a SentencePiece vocabulary by its merges, and adds no space prefix.
+SENTENCEPIECE_PRE = "sarvam-moe"
 
 
 class PreBehaviour(NamedTuple):
@@ -25,7 +27,7 @@ class PreBehaviour(NamedTuple):
     """Whether such a one gets a space before each stretch of text."""
 
 
-def _cuts(*patterns: str, ignores_merges: bool = False) -> PreBehaviour:
+def _splits(*patterns: str, ignores_merges: bool = False) -> PreBehaviour:
     return PreBehaviour(PreTokenizer(patterns), ignores_merges)
 
 
@@ -76,7 +78,7 @@ RELEASES = _OLDEST, _B9222, _B11549, _LATER = ("b5649", "b9222", "b11549", "newe
 # Where several fit a model, a repair takes the first, so the plainest name of each comes first.
 _ROWS: tuple[tuple[PreBehaviour, dict[str, str]], ...] = (
     (
-        _cuts(_GPT2),
+        _splits(_GPT2),
         {
             _OLDEST: "gpt-2 phi-2 mpt olmo jais trillion gigachat roberta-bpe jina-es jina-de jina-v1-en "
             "jina-v2-es jina-v2-de jina-v2-code",
@@ -84,42 +86,42 @@ _ROWS: tuple[tuple[PreBehaviour, dict[str, str]], ...] = (
         },
     ),
     (
-        _cuts(_DIGIT, _GPT2),
+        _splits(_DIGIT, _GPT2),
         {_OLDEST: "smollm starcoder refact command-r codeshell exaone minerva-7b", _B11549: "mellum2"},
     ),
     (
-        _cuts(_gpt4(_DIGIT)),
+        _splits(_gpt4(_DIGIT)),
         {
             _OLDEST: "qwen2 deepseek-r1-qwen stablelm2 megrez bailingmoe",
             _B9222: "kormo f2llmv2 hunyuan solar-open grok-2 bailingmoe2 llada-moe",
             _LATER: "domyn-edge",
         },
     ),
-    (_cuts(_gpt4(_THREE_DIGITS)), {_OLDEST: "dbrx smaug-bpe chatglm-bpe glm4"}),
+    (_splits(_gpt4(_THREE_DIGITS)), {_OLDEST: "dbrx smaug-bpe chatglm-bpe glm4"}),
     (
-        _cuts(_gpt4(_THREE_DIGITS), ignores_merges=True),
+        _splits(_gpt4(_THREE_DIGITS), ignores_merges=True),
         {
             _OLDEST: "llama-bpe llama3 llama-v3 falcon3 pixtral",
             _B9222: "falcon-h1 midm-2.0 jina-v5-nano lfm2",
             _B11549: "glm4 glm5",
         },
     ),
-    (_cuts(_gpt4(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")), {_B9222: "qwen35"}),
+    (_splits(_gpt4(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")), {_B9222: "qwen35"}),
     (
-        _cuts(_gpt4o(_THREE_DIGITS, _cased_words(_CONTRACTION + "?", marks=""))),
+        _splits(_gpt4o(_THREE_DIGITS, _cased_words(_CONTRACTION + "?", marks=""))),
         {_OLDEST: "gpt-4o llama4", _B9222: "kanana2 minimax-m2", _B11549: "talkie"},
     ),
-    (_cuts(_GPT4O), {_LATER: "gpt-4o llama4 kanana2 minimax-m2 talkie"}),
-    (_cuts(_GPT4O, ignores_merges=True), {_B11549: "granite-embed-multi-97m", _LATER: "inkling2"}),
-    (_cuts(_gpt4o(_DIGIT, _cased_words(marks="")), ignores_merges=True), {_OLDEST: "tekken"}),
-    (_cuts(_gpt4o(_DIGIT, _cased_words()), ignores_merges=True), {_LATER: "tekken pixtral nemotron-3.5-embed"}),
-    (_cuts(_gpt4o(_THOUSANDS, _cased_words()), ignores_merges=True), {_LATER: "tekken-num3"}),
+    (_splits(_GPT4O), {_LATER: "gpt-4o llama4 kanana2 minimax-m2 talkie"}),
+    (_splits(_GPT4O, ignores_merges=True), {_B11549: "granite-embed-multi-97m", _LATER: "inkling2"}),
+    (_splits(_gpt4o(_DIGIT, _cased_words(marks="")), ignores_merges=True), {_OLDEST: "tekken"}),
+    (_splits(_gpt4o(_DIGIT, _cased_words()), ignores_merges=True), {_LATER: "tekken pixtral nemotron-3.5-embed"}),
+    (_splits(_gpt4o(_THOUSANDS, _cased_words()), ignores_merges=True), {_LATER: "tekken-num3"}),
     (
-        _cuts(_THREE_DIGITS, _JAPANESE, _deepseek3()),
+        _splits(_THREE_DIGITS, _JAPANESE, _deepseek3()),
         {_OLDEST: "deepseek-v3", _B9222: "hunyuan-dense joyai-llm", _B11549: "hy_v4"},
     ),
     (
-        _cuts(
+        _splits(
             r"[\r\n]",
             r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
             r"\s?[!-/:-~！-／：-～‘-‟　-。]+",
@@ -129,36 +131,36 @@ _ROWS: tuple[tuple[PreBehaviour, dict[str, str]], ...] = (
         ),
         {_OLDEST: "deepseek-llm"},
     ),
-    (_cuts(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT), {_OLDEST: "deepseek-coder"}),
-    (_cuts(r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"), {_OLDEST: "falcon"}),
-    (_cuts(_BLOOM), {_OLDEST: "bloom poro-chat gpt3-finnish"}),
-    (_cuts(_BLOOM, _DIGIT), {_OLDEST: "viking"}),
-    (_cuts(_gpt4(_DIGIT, signs=_SIGNS)), {_OLDEST: "seed-coder"}),
-    (_cuts(r"\p{N}+", r"(?=([0-9]{3})+(?![0-9]))"), {_OLDEST: "superbpe"}),
-    (_cuts(r"[\t\n]|    |  ", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2), {_OLDEST: "chameleon"}),
-    (_cuts("|".join([r"\p{Han}+", _KIMI_WORD, _THREE_DIGITS, _SIGNS + r"[\r\n]*", _SPACES])), {_B9222: "kimi-k2"}),
-    (_cuts(_gpt4(_THREE_DIGITS, spaces=_JAIS2_SPACES)), {_B9222: "jais-2"}),
-    (_cuts(_YOUTU_ASIAN, _gpt4o(_DIGIT, _ANY_CASE_WORD), ignores_merges=True), {_B9222: "youtu"}),
-    (_cuts(_AFTER_THOUSANDS, _gpt4o(_THREE_DIGITS, _ANY_CASE_WORD)), {_B9222: "tiny_aya", _B11549: "cohere2moe"}),
-    (_cuts(_AFTER_THOUSANDS, _AFMOE_ASIAN, _deepseek3()), {_B9222: "afmoe"}),
+    (_splits(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT), {_OLDEST: "deepseek-coder"}),
+    (_splits(r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"), {_OLDEST: "falcon"}),
+    (_splits(_BLOOM), {_OLDEST: "bloom poro-chat gpt3-finnish"}),
+    (_splits(_BLOOM, _DIGIT), {_OLDEST: "viking"}),
+    (_splits(_gpt4(_DIGIT, signs=_SIGNS)), {_OLDEST: "seed-coder"}),
+    (_splits(r"\p{N}+", r"(?=([0-9]{3})+(?![0-9]))"), {_OLDEST: "superbpe"}),
+    (_splits(r"[\t\n]|    |  ", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2), {_OLDEST: "chameleon"}),
+    (_splits("|".join([r"\p{Han}+", _KIMI_WORD, _THREE_DIGITS, _SIGNS + r"[\r\n]*", _SPACES])), {_B9222: "kimi-k2"}),
+    (_splits(_gpt4(_THREE_DIGITS, spaces=_JAIS2_SPACES)), {_B9222: "jais-2"}),
+    (_splits(_YOUTU_ASIAN, _gpt4o(_DIGIT, _ANY_CASE_WORD), ignores_merges=True), {_B9222: "youtu"}),
+    (_splits(_AFTER_THOUSANDS, _gpt4o(_THREE_DIGITS, _ANY_CASE_WORD)), {_B9222: "tiny_aya", _B11549: "cohere2moe"}),
+    (_splits(_AFTER_THOUSANDS, _AFMOE_ASIAN, _deepseek3()), {_B9222: "afmoe"}),
     (
-        _cuts(_gpt4(_DIGIT, r"\p{L}[\p{L}\p{M}]*(?: \p{L}[\p{L}\p{M}]*)*", _SIGNS + r"[\r\n/]?")),
+        _splits(_gpt4(_DIGIT, r"\p{L}[\p{L}\p{M}]*(?: \p{L}[\p{L}\p{M}]*)*", _SIGNS + r"[\r\n/]?")),
         {_B9222: "exaone-moe"},
     ),
-    (_cuts(_THREE_DIGITS, _gpt4(r"\p{N}+"), ignores_merges=True), {_B11549: "minicpm5"}),
-    (_cuts(_THREE_DIGITS, _JAPANESE, _deepseek3(r"|[\r\n]|\s+(?!\S)|\s+"), _DIGIT), {_B11549: "spark2_5"}),
-    (_cuts("|".join([_LEAD + r"\p{L}+", _DIGIT, _SIGNS + r"[\r\n]*", _SPACES])), {_B11549: "ufakzeka"}),
-    (_cuts(r"[^\n]+|\n+", _gpt4(_DIGIT)), {_B11549: "laguna"}),
-    (_cuts(_gpt4(_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+")), {_B11549: "k2-horizon"}),
+    (_splits(_THREE_DIGITS, _gpt4(r"\p{N}+"), ignores_merges=True), {_B11549: "minicpm5"}),
+    (_splits(_THREE_DIGITS, _JAPANESE, _deepseek3(r"|[\r\n]|\s+(?!\S)|\s+"), _DIGIT), {_B11549: "spark2_5"}),
+    (_splits("|".join([_LEAD + r"\p{L}+", _DIGIT, _SIGNS + r"[\r\n]*", _SPACES])), {_B11549: "ufakzeka"}),
+    (_splits(r"[^\n]+|\n+", _gpt4(_DIGIT)), {_B11549: "laguna"}),
+    (_splits(_gpt4(_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+")), {_B11549: "k2-horizon"}),
     (
-        _cuts(_THREE_DIGITS, _JAPANESE, _ANY_CASE_WORD + r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES),
+        _splits(_THREE_DIGITS, _JAPANESE, _ANY_CASE_WORD + r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES),
         {_LATER: "flint"},
     ),
-    (_cuts(_THREE_DIGITS + r"| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"), {_LATER: "zonos3"}),
+    (_splits(_THREE_DIGITS + r"| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"), {_LATER: "zonos3"}),
     (_SENTENCEPIECE, {_B9222: "sarvam-moe gemma4", _B11549: "granite-embed-multi-311m", _LATER: "domyn-small"}),
     (PreBehaviour(None, escapes_spaces=True, prepends=True), {_B11549: "mmbert"}),
     (PreBehaviour(None), {_B11549: "whitespace", _LATER: "soprano"}),
-    (_cuts(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"), {_OLDEST: DEFAULT}),
+    (_splits(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"), {_OLDEST: DEFAULT}),
 )
 
 

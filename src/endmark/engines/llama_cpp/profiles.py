@@ -1,55 +1,127 @@
 """llama.cpp and llama-server: the newest known build, and each older one."""
 
-from dataclasses import replace
 from functools import partial
 
-from endmark.contract.values import Kind
+from endmark.contract.values import (
+    NOT_APPLICABLE,
+    AppliedContract,
+    AppliedStops,
+    ChatPrefix,
+    HeadLayers,
+    Kind,
+    Known,
+    Origin,
+    SplitTokens,
+    Unknown,
+)
+from endmark.contract.vocabulary import TokenType
+from endmark.engines.chat_templates import gguf_template
 from endmark.engines.llama_cpp.builds import BUILDS, NEWEST, Build
 from endmark.engines.llama_cpp.tokenization import applied_tokenizer, is_bidirectional
-from endmark.engines.llama_cpp.vocab import applied_contract, load
-from endmark.engines.profile import Profile, Refused, Unknown, View
-from endmark.engines.templates import in_gguf
+from endmark.engines.llama_cpp.vocab import LlamaVocab, load_vocab
+from endmark.engines.profile import EngineView, Profile, UnknownTokenizer
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
+from endmark.models.retrievers import HEADS
 from endmark.text import excerpt
 
-# For the engines that call its library, and not its server.
-NO_PAIRS = dict.fromkeys(("pair", "prompt", "pooling"), "it has no call that scores a pair")
+# For the engines that have no reranking route.
+_CANNOT_RERANK = "the engine has no call that scores a query and a document"
+CANNOT_RERANK: dict[str, object] = dict.fromkeys(
+    ("pair", "pooling", "rerank.prompt", "rerank.head", "rerank.answers", "rerank.segment_ids"),
+    Unknown(_CANNOT_RERANK),
+)
 
 
-def unknown_tokenizer(loaded: LoadedModel) -> Unknown:
-    return Unknown(f'it does not know the tokenizer "{excerpt(loaded.metadata.text(keys.TOKENIZER_MODEL))}"')
+def does_not_know_tokenizer(metadata: Metadata) -> str:
+    return f'the engine does not know the tokenizer type "{excerpt(metadata.text(keys.TOKENIZER_MODEL))}"'
 
 
-def read(loaded: LoadedModel, kind: Kind, build: Build = NEWEST) -> View:
-    if (llama_vocab := load(loaded.metadata, build)) is None:
-        raise Refused(*unknown_tokenizer(loaded).args)
-    applied = applied_contract(loaded.metadata, llama_vocab)
-    applied = replace(
-        applied,
-        template=in_gguf(loaded, loaded.own_rendering, applied.prefix),
-        tokenizer=applied_tokenizer(loaded.metadata, llama_vocab),
-        is_bidirectional=is_bidirectional(loaded.metadata),
+def read(model: LoadedModel, kind: Kind, build: Build = NEWEST, *, is_server: bool = True) -> EngineView:
+    """llama-server has a Jinja of its own and a reranking route, which the library lacks."""
+    metadata = model.metadata
+    if (vocab := load_vocab(metadata, build)) is None:
+        raise UnknownTokenizer(does_not_know_tokenizer(metadata))
+    lacking = (
+        build.jinja.lacking(model.own_rendering.dialect) if is_server and build.jinja and model.own_rendering else []
     )
-    if loaded.is_hf_folder and loaded.source:
-        # The converter keeps the tokenizer and the attention, and drops dense layers unless told otherwise.
-        applied = replace(applied, tokenizer=loaded.source.source.tokenizer, is_bidirectional=None, dense_layers=0)
-    return View(
-        applied,
-        llama_vocab,
-        keys.ID_SLOTS,
-        suffix_key=keys.SEP if llama_vocab.always_wraps else keys.EOS,
-        has_own_jinja=True,
+    prompt = metadata.text(keys.RERANK_PROMPT) if build.reads_pair_keys else ""
+    values: dict[str, object] = {
+        "tokenizer": applied_tokenizer(metadata, vocab),
+        "template": gguf_template(model, model.own_rendering, vocab.prefix, unsupported=tuple(lacking)),
+        "eos": vocab.ids.get(keys.EOS),
+        "stop": _stops(metadata, vocab),
+        "special_tokens": SplitTokens(
+            lambda token: metadata.vocabulary.type(token) == TokenType.NORMAL and token not in vocab.by_name
+        ),
+        "prefix": vocab.prefix,
+        "prefix.chat": ChatPrefix(adds=vocab.prefix, strips=vocab.prefix),
+        "suffix": vocab.suffix,
+        "pair": None if prompt else vocab.pair,
+        "rerank.prompt": prompt or None,
+        "rerank.segment_ids": False,
+        "pooling": metadata.pooling,
+        "pooling.refuses_chat": False,
+        "pooling.prompt": True,
+        "pooling.attention": is_bidirectional(metadata),
+        "infill": _infill(metadata, vocab),
+    }
+    values |= _after_conversion(model) if model.is_hf_folder else _from_tensors(metadata, build)
+    if not is_server and kind == "reranker":
+        values |= CANNOT_RERANK | {"pooling": Unknown(_CANNOT_RERANK, assumed=Known(metadata.pooling))}
+    elif not is_server:
+        values |= dict.fromkeys(("pair", "rerank.prompt"), NOT_APPLICABLE)
+    applied = AppliedContract(values, origin=Origin.CONVERTED_GGUF if model.is_hf_folder else Origin.GGUF)
+    return EngineView(applied, vocab, keys.ID_KEYS, suffix_key=keys.SEP if vocab.always_adds_tokens else keys.EOS)
+
+
+def _stops(metadata: Metadata, vocab: LlamaVocab) -> AppliedStops:
+    return AppliedStops(
+        ids=tuple(sorted(vocab.stop - vocab.suppressed)),
+        by_chance=vocab.by_chance,
+        by_name=vocab.by_name,
+        by_key={key: token for key in keys.STOP_KEYS if (token := metadata.token(key)) is not None},
+        suppressed=vocab.suppressed,
     )
 
 
-def read_as_library(loaded: LoadedModel, kind: Kind) -> View:
-    view = read(loaded, kind)
-    unknown = NO_PAIRS if kind == "reranker" else {}
-    return view._replace(applied=replace(view.applied, pair=None, prompt=None, unknown=unknown))
+def _infill(metadata: Metadata, vocab: LlamaVocab) -> dict[str, int]:
+    tokens = {key: vocab.ids.get(key, metadata.token(older)) for key, older in keys.OLD_FIM_KEYS.items()}
+    return {key: token for key, token in tokens.items() if token is not None}
 
 
-_NEWEST = Profile(name="llama.cpp", read=read, takes_keys=True, template_flag="--chat-template-file")
+def _from_tensors(metadata: Metadata, build: Build) -> dict[str, object]:
+    tensors = metadata.tensors
+    if not tensors:
+        reason = "the file has no tensors"
+        of_head = dict.fromkeys(("rerank.head", "rerank.answers"), Unknown(reason, "rerank-head-missing"))
+        return {**of_head, "pooling.dense": Unknown(reason, "dense-dropped")}
+    layers = 2 if keys.POOLER in tensors else int(keys.CLASSIFIER in tensors)
+    answers = tuple(metadata.vocabulary.find_all(metadata.texts(metadata.key(keys.CLASSIFIER_LABELS))))
+    unlabelled = Unknown(f"{excerpt(metadata.key(keys.CLASSIFIER_LABELS))} does not name two tokens")
+    return {
+        "rerank.head": HeadLayers(layers, "Tanh" if metadata.architecture in build.pooler_heads else None),
+        "rerank.answers": NOT_APPLICABLE if not layers else answers if len(answers) == 2 else unlabelled,
+        "pooling.dense": sum(name.startswith("dense_") and name.endswith(".weight") for name in tensors),
+    }
+
+
+def _after_conversion(model: LoadedModel) -> dict[str, object]:
+    """The converter drops dense layers unless it is told otherwise, and BERT's pooler always."""
+    assert model.source is not None
+    reason = "that depends on the conversion, so check the GGUF afterwards"
+    head = HEADS.get(model.source.model_type)
+    return {
+        "tokenizer": Unknown(reason, assumed=Known(model.source.tokenizer)),
+        "rerank.head": HeadLayers(2 if head.survives_conversion else 1, "Tanh") if head else Unknown(reason),
+        "rerank.answers": Unknown(reason),
+        "pooling.attention": Unknown(reason),
+        "pooling.dense": 0,
+    }
+
+
+_NEWEST = Profile(name="llama.cpp", read=read, overrides_keys=True, template_flag="--chat-template-file")
 PROFILES = (
     _NEWEST,
     *(

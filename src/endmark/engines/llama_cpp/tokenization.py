@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from endmark.contract.tokenizer import BYTE_LEVEL, SENTENCEPIECE, UNIGRAM, WORDPIECE, Tokenizer
 from endmark.engines.llama_cpp.builds import Build
@@ -11,11 +11,12 @@ from endmark.engines.llama_cpp.pre_tokenizers import DEFAULT, pre_tokenizers
 from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
-from endmark.formats.gguf.values import ValueType
+from endmark.formats.gguf.values import Value, ValueType
+from endmark.models.architectures import BERT_ARCHITECTURES, DIFFUSION_ARCHITECTURES, ENCODER_ARCHITECTURES
 
 MODEL_OF_KIND = {BYTE_LEVEL: "gpt2", SENTENCEPIECE: "llama", UNIGRAM: "t5", WORDPIECE: "bert"}
 SENTENCEPIECE_BY_MERGES = "gemma4"
-# The types that it takes for each array, the usual one first.
+# The item types that llama.cpp takes for each array, the usual one first.
 ITEM_TYPES = {
     keys.TOKENS: (ValueType.STRING,),
     keys.MERGES: (ValueType.STRING,),
@@ -23,17 +24,25 @@ ITEM_TYPES = {
     keys.CHARSMAP: (ValueType.UINT8, ValueType.INT8),
 }
 
+# Architectures for which llama.cpp does something special. Those in models/ say what the model needs.
 _PADDED_TABLES = ("inkling2",)
 _BORROWED_TABLES = ("eagle3",)
-_ENCODERS = ("bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2")
-_WITHOUT_CACHE = (
-    *_ENCODERS,
-    *("jina-bert-v3", "neo-bert", "eurobert", "modern-bert", "gemma-embedding", "gemma-embedding2"),
-    *("dream", "llada", "llada-moe", "rnd1", "t5encoder"),
-)
+_ENCODERS = tuple(name for name in BERT_ARCHITECTURES if name != "jina-bert-v3")
+_WITHOUT_CACHE = (*(name for name in ENCODER_ARCHITECTURES if name != "llama-embed"), *DIFFUSION_ARCHITECTURES)
 
 
-def items(metadata: Metadata, key: str) -> Any:
+class KeyType(NamedTuple):
+    type: ValueType
+    item_types: tuple[ValueType, ...] = ()
+
+    def accepts(self, value: Value) -> bool:
+        return value.item_type in self.item_types if self.item_types else value.type is self.type
+
+    def __str__(self) -> str:
+        return f"an array of {self.item_types[0].name}" if self.item_types else self.type.name
+
+
+def array_under(metadata: Metadata, key: str) -> Any:
     """The array under `key`, or None if there is none that llama.cpp would take."""
     value = metadata.values.get(key)
     return value.data if value and value.item_type in ITEM_TYPES[key] else None
@@ -57,14 +66,19 @@ def applied_tokenizer(metadata: Metadata, llama_vocab: LlamaVocab) -> Tokenizer:
 
     unknown = metadata.token(keys.UNK)
     base = Tokenizer(
-        kind=model, vocabulary=metadata.vocabulary, markers=llama_vocab.by_name, names_unknown=unknown is not None
+        kind=model,
+        vocabulary=metadata.vocabulary,
+        control_tokens=llama_vocab.by_name,
+        names_unknown=unknown is not None,
     )
     unknown = llama_vocab.tokenizer.other_ids.get(keys.UNK) if unknown is None else unknown
     if llama_vocab.tokenizer.is_bpe:
         return _by_merges(metadata, build, base)
     if model == MODEL_OF_KIND[SENTENCEPIECE]:
         space_prefix = flag(keys.SPACE_PREFIX, True)
-        return replace(base, kind=SENTENCEPIECE, scores=_scores(metadata), space_prefix=space_prefix, marker_space=True)
+        return replace(
+            base, kind=SENTENCEPIECE, scores=_scores(metadata), space_prefix=space_prefix, space_after_special=True
+        )
     if model == MODEL_OF_KIND[UNIGRAM]:
         squeezes = flag(keys.SQUEEZE_SPACES, False)
         return replace(
@@ -73,10 +87,10 @@ def applied_tokenizer(metadata: Metadata, llama_vocab: LlamaVocab) -> Tokenizer:
             unknown=unknown,
             scores=_scores(metadata),
             space_prefix=flag(keys.SPACE_PREFIX, False) or squeezes,  # To squeeze, it puts a space before each word.
-            marker_space=True,
+            space_after_special=True,
             squeezes_spaces=squeezes,
             composes=flag(keys.NFC, False),
-            charsmap=bytes(items(metadata, keys.CHARSMAP) or b""),
+            charsmap=bytes(array_under(metadata, keys.CHARSMAP) or b""),
         )
     if model == MODEL_OF_KIND[WORDPIECE]:
         lowercases = flag(keys.LOWERCASE, True)
@@ -88,12 +102,14 @@ def applied_tokenizer(metadata: Metadata, llama_vocab: LlamaVocab) -> Tokenizer:
 def _by_merges(metadata: Metadata, build: Build, base: Tokenizer) -> Tokenizer:
     name = pre_name(metadata) if reads_pre(metadata, build) else SENTENCEPIECE_BY_MERGES
     prepends = keys.PREPEND_SCHEME in build.settings and metadata.text(keys.PREPEND_SCHEME) == "first"
-    base = replace(base, merges=items(metadata, keys.MERGES), space_prefix=prepends, marker_space=False)
+    base = replace(base, merges=array_under(metadata, keys.MERGES), space_prefix=prepends, space_after_special=False)
     row = pre_tokenizers(build).get(name)
     if row is None:
         return replace(base, kind=BYTE_LEVEL)  # The build refuses the file.
     if row.escapes_spaces:
-        return replace(base, kind=SENTENCEPIECE, space_prefix=prepends or row.prepends, marker_space=row.prepends)
+        return replace(
+            base, kind=SENTENCEPIECE, space_prefix=prepends or row.prepends, space_after_special=row.prepends
+        )
     if row.pre_tokenizer is None:
         return replace(base, kind=f"{name} BPE")
     return replace(base, kind=BYTE_LEVEL, pre_tokenizer=row.pre_tokenizer, ignores_merges=row.ignores_merges)
@@ -103,7 +119,7 @@ def _scores(metadata: Metadata) -> Sequence[float] | None:
     """Without the key, every score is zero."""
     if keys.SCORES not in metadata.values:
         return array("f", [0]) * len(metadata.vocabulary)
-    scores: Sequence[float] | None = items(metadata, keys.SCORES)
+    scores: Sequence[float] | None = array_under(metadata, keys.SCORES)
     return scores
 
 
@@ -126,3 +142,21 @@ def is_encoder(metadata: Metadata) -> bool:
 def is_bidirectional(metadata: Metadata) -> bool:
     """An architecture without a cache does so whatever the key says (`llama_model::create_memory`)."""
     return metadata.architecture in _WITHOUT_CACHE or metadata.flag(metadata.key(keys.CAUSAL)) is False
+
+
+def key_schema(metadata: Metadata, vocab: LlamaVocab) -> dict[str, KeyType]:
+    """The type that the build demands of each key that it reads for this file. With any other, it refuses the file."""
+    tokenizer_type, schema = metadata.text(keys.TOKENIZER_MODEL), dict[str, KeyType]()
+    arrays = {
+        keys.MERGES: vocab.tokenizer.is_bpe,
+        keys.SCORES: True,
+        keys.CHARSMAP: tokenizer_type == MODEL_OF_KIND[UNIGRAM],
+    }
+    schema |= {key: KeyType(ValueType.ARRAY, ITEM_TYPES[key]) for key, is_read in arrays.items() if is_read}
+    for key in sorted(vocab.build.settings):
+        schema[key] = KeyType(ValueType.STRING if key == keys.PREPEND_SCHEME else ValueType.BOOL)
+    schema[keys.PRE_TOKENIZER] = KeyType(ValueType.STRING)
+    numbers = (*keys.OLD_FIM_KEYS.values(), keys.SEGMENT_COUNT, *keys.ID_KEYS, metadata.pooling_key)
+    schema |= dict.fromkeys(numbers, KeyType(ValueType.UINT32))
+    schema |= dict.fromkeys((*keys.FLAGS, metadata.key(keys.CAUSAL)), KeyType(ValueType.BOOL))
+    return schema | dict.fromkeys((keys.TOKEN_TYPES, keys.SUPPRESS), KeyType(ValueType.ARRAY, (ValueType.INT32,)))

@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from endmark.contract.values import AppliedContract, Pair
-from endmark.contract.vocabulary import TokenType
+from endmark.contract.values import Ids, Pair
 from endmark.engines.llama_cpp.builds import Build, TokenizerDefaults
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 
 
 class LlamaVocab(NamedTuple):
-    """llama.cpp's state once it has read a header."""
+    """The state of llama.cpp's `llama_vocab` once it has read a header."""
 
     build: Build
     tokenizer: TokenizerDefaults
     ids: Mapping[str, int]
-    """The slots that are filled, by key: from the key, a default or a name."""
+    """The id of each special token, by its key. It comes from the key, a default or a search by name."""
     flags: frozenset[str]
     """The `add_*` keys that are in force."""
     stop: frozenset[int]
@@ -24,19 +23,44 @@ class LlamaVocab(NamedTuple):
     by_name: frozenset[int]
     """Tokens found by their text, which llama.cpp treats as CONTROL whatever their type."""
     by_chance: frozenset[int]
-    """Rivals for one slot. Hash order picks one, so none of them can be counted on."""
+    """Tokens whose names fit the same key. Hash order picks one, so none of them can be counted on."""
     suppressed: frozenset[int]
 
     @property
-    def always_wraps(self) -> bool:
-        """As WordPiece does, with its BOS and separator, whatever the flags say."""
-        return self.tokenizer.wraps == "always"
+    def always_adds_tokens(self) -> bool:
+        """Whether it adds BOS and SEP whatever the flags say, as it does for WordPiece."""
+        return self.tokenizer.adds_tokens == "always"
 
-    def slot(self, key: str, flag: str | None = None) -> tuple[int, ...]:
+    def id_of(self, key: str, flag: str | None = None) -> tuple[int, ...]:
         return (self.ids[key],) if key in self.ids and (flag is None or flag in self.flags) else ()
 
+    @property
+    def prefix(self) -> Ids:
+        return self._added(keys.BOS, keys.ADD_BOS)
 
-def load(metadata: Metadata, build: Build) -> LlamaVocab | None:
+    @property
+    def suffix(self) -> Ids:
+        return self._added(keys.SEP if self.always_adds_tokens else keys.EOS, keys.ADD_EOS)
+
+    def _added(self, key: str, flag: str) -> Ids:
+        return (
+            () if self.tokenizer.adds_tokens == "never" else self.id_of(key, None if self.always_adds_tokens else flag)
+        )
+
+    @property
+    def pair(self) -> Pair:
+        """llama-server's `format_prompt_rerank`, which obeys the flags even for WordPiece."""
+
+        def added(key: str, flag: str) -> Ids:
+            return self.id_of(key, flag if self.build.reads_pair_keys else None)
+
+        end = added(keys.EOS if keys.EOS in self.ids else keys.SEP, keys.ADD_EOS)
+        layout: list[int | Literal["A", "B"]] = [*added(keys.BOS, keys.ADD_BOS), "A", *end]
+        layout += [*added(keys.SEP, keys.ADD_SEP), "B", *end]
+        return tuple(layout)
+
+
+def load_vocab(metadata: Metadata, build: Build) -> LlamaVocab | None:
     """None if the build does not know the file's tokenizer."""
     model = metadata.text(keys.TOKENIZER_MODEL)
     tokenizer = build.tokenizers.get(model)
@@ -47,17 +71,17 @@ def load(metadata: Metadata, build: Build) -> LlamaVocab | None:
     ids = {key: token for key, token in tokenizer.ids.items() if token in vocabulary}
     if pre in build.pre_without_bos:
         ids.pop(keys.BOS, None)
-    ids |= {key: token for key in keys.ID_SLOTS if (token := metadata.token(key)) is not None}
+    ids |= {key: token for key in keys.ID_KEYS if (token := metadata.token(key)) is not None}
 
     named = set(vocabulary.find_all([*build.stop_names, *build.stop_names_by_pre.get(pre, ())]))
-    certain = named | {ids[key] for key in keys.STOP_SLOTS if key in ids}
+    certain = named | {ids[key] for key in keys.STOP_KEYS if key in ids}
     by_name, rivals = set(named), set[int]()
-    for key, names in build.slot_names.items():
+    for key, names in build.names_by_key.items():
         if key not in ids and (found := vocabulary.find_all(names)):
             ids[key] = max(found)
             by_name.add(ids[key])
-            rivals.update(found if len(found) > 1 and key in keys.STOP_SLOTS else ())
-    stop = named | {ids[key] for key in keys.STOP_SLOTS if key in ids}
+            rivals.update(found if len(found) > 1 and key in keys.STOP_KEYS else ())
+    stop = named | {ids[key] for key in keys.STOP_KEYS if key in ids}
     return LlamaVocab(
         build=build,
         tokenizer=tokenizer,
@@ -78,7 +102,7 @@ def _flags(metadata: Metadata, build: Build, tokenizer: TokenizerDefaults, pre: 
 
 
 def _spared(metadata: Metadata, build: Build, stop: set[int]) -> set[int]:
-    """The two removals, which beat the keys."""
+    """The tokens that llama.cpp takes out of its stop set again, even if a key names them."""
     vocabulary = metadata.vocabulary
 
     def stops(*names: str) -> bool:
@@ -90,39 +114,3 @@ def _spared(metadata: Metadata, build: Build, stop: set[int]) -> set[int]:
     if stops(*build.spares_s_beside) or vocabulary.find_all(build.spares_s_with):
         spared.append("</s>")
     return set(vocabulary.find_all(spared))
-
-
-def applied_contract(metadata: Metadata, llama_vocab: LlamaVocab) -> AppliedContract:
-    wraps = llama_vocab.tokenizer.wraps
-    if wraps == "by flags":
-        prefix, suffix = llama_vocab.slot(keys.BOS, keys.ADD_BOS), llama_vocab.slot(keys.EOS, keys.ADD_EOS)
-    else:
-        prefix, suffix = (llama_vocab.slot(keys.BOS), llama_vocab.slot(keys.SEP)) if wraps == "always" else ((), ())
-    prompt = metadata.text(keys.RERANK_PROMPT) if llama_vocab.build.reads_pair_keys else ""
-    dense = sum(name.startswith("dense_") and name.endswith(".weight") for name in metadata.tensors)
-    return AppliedContract(
-        prefix=prefix,
-        suffix=suffix,
-        pair=None if prompt else _pair(llama_vocab),
-        stop=tuple(sorted(llama_vocab.stop - llama_vocab.suppressed)),
-        eos=llama_vocab.ids.get(keys.EOS),
-        pooling=metadata.pooling,
-        prompt=prompt or None,
-        by_chance=llama_vocab.by_chance,
-        chat_adds=prefix,
-        chat_strips=prefix,
-        splits=lambda token: metadata.vocabulary.type(token) == TokenType.NORMAL and token not in llama_vocab.by_name,
-        dense_layers=dense if metadata.tensors else None,
-    )
-
-
-def _pair(llama_vocab: LlamaVocab) -> Pair:
-    """llama-server's `format_prompt_rerank`, which obeys the flags even for WordPiece."""
-
-    def added(key: str, flag: str) -> tuple[int, ...]:
-        return llama_vocab.slot(key, flag if llama_vocab.build.reads_pair_keys else None)
-
-    end = added(keys.EOS if keys.EOS in llama_vocab.ids else keys.SEP, keys.ADD_EOS)
-    layout: list[int | Literal["A", "B"]] = [*added(keys.BOS, keys.ADD_BOS), "A", *end]
-    layout += [*added(keys.SEP, keys.ADD_SEP), "B", *end]
-    return tuple(layout)

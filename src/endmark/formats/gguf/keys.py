@@ -50,11 +50,11 @@ ADD_BOS = "tokenizer.ggml.add_bos_token"
 ADD_EOS = "tokenizer.ggml.add_eos_token"
 ADD_SEP = "tokenizer.ggml.add_sep_token"
 
-END_SLOTS = (EOS, EOT, EOM)
-STOP_SLOTS = (*END_SLOTS, FIM_PAD, FIM_REP, FIM_SEP)
-ID_SLOTS = (BOS, *STOP_SLOTS, UNK, SEP, PAD, MASK, FIM_PRE, FIM_SUF, FIM_MID)
+EOS_KEYS = (EOS, EOT, EOM)
+STOP_KEYS = (*EOS_KEYS, FIM_PAD, FIM_REP, FIM_SEP)
+ID_KEYS = (BOS, *STOP_KEYS, UNK, SEP, PAD, MASK, FIM_PRE, FIM_SUF, FIM_MID)
 # Older names, which llama.cpp still reads.
-OLD_FIM_SLOTS = {
+OLD_FIM_KEYS = {
     FIM_PRE: "tokenizer.ggml.prefix_token_id",
     FIM_SUF: "tokenizer.ggml.suffix_token_id",
     FIM_MID: "tokenizer.ggml.middle_token_id",
@@ -66,9 +66,13 @@ STOP_LISTS = (EOS_LIST, "tokenizer.ggml.eog_token_ids")
 
 # After the architecture's name.
 CAUSAL = "attention.causal"
+CLASSIFIER_LABELS = "classifier.output_labels"
 
 EMBEDDINGS = "token_embd.weight"
 SEGMENT_EMBEDDINGS = "token_types.weight"
+# A reranker's head: the optional first layer, and the layer that gives the score.
+POOLER = "cls.weight"
+CLASSIFIER = "cls.output.weight"
 
 # The values of `<architecture>.pooling_type`, by number.
 POOLING_NAMES = ("none", "mean", "cls", "last", "rank")

@@ -1,4 +1,4 @@
-"""A model's keys, vocabulary and tensor names, read leniently: judging them is the rules' job."""
+"""A model's keys, vocabulary and tensor names, read leniently: the rules judge whether they are right."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,22 +13,24 @@ from endmark.models.names import ModelNames
 
 
 @dataclass(frozen=True)
-class Edit:
-    """A key set to a value, or removed."""
+class Patch:
+    """A change to a model's files, as a writer makes it of an `Edit`. This one sets a GGUF key, or removes it."""
 
     key: str
     value: Value | None
     shown: str = field(compare=False)
-    """The edit in words, such as `tokenizer.ggml.eot_token_id = 2`."""
+    """The patch in words, such as `tokenizer.ggml.eot_token_id = 2`."""
 
 
 @dataclass(frozen=True)
-class OtherEdit(Edit):
-    """An edit to something that is no key, though `key` names it."""
+class NonKeyPatch(Patch):
+    """A patch to a tensor, a Hugging Face file or a Modelfile. `key` then only names what it changes."""
+
+    value: None = field(default=None, init=False)
 
 
 @dataclass(frozen=True)
-class NewTensor(OtherEdit):
+class NewTensor(NonKeyPatch):
     """A tensor to add under the name `key`. Its data is fetched only when the file is written."""
 
     shape: tuple[int, ...]
@@ -54,10 +56,10 @@ class Metadata:
         vocabulary = like.vocabulary if like and is_same else Vocabulary(texts, types)
         return cls(values, vocabulary, {tensor.name: tensor for tensor in header.tensors}, header.order == ">")
 
-    def edited(self, edits: Iterable[Edit]) -> "Metadata":
-        edits = list(edits)
-        changes = {edit.key: edit.value for edit in edits}
-        added = {edit.key: Tensor(edit.key, edit.shape, F32, 0) for edit in edits if isinstance(edit, NewTensor)}
+    def edited(self, patches: Iterable[Patch]) -> "Metadata":
+        patches = list(patches)
+        changes = {patch.key: patch.value for patch in patches}
+        added = {patch.key: Tensor(patch.key, patch.shape, F32, 0) for patch in patches if isinstance(patch, NewTensor)}
         values = {key: value for key, value in {**self.values, **changes}.items() if value is not None}
         vocabulary = self.vocabulary
         if tokens := changes.get(keys.TOKENS):

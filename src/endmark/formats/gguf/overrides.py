@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import set_flag, set_pooling, set_text, set_token
-from endmark.formats.gguf.metadata import Edit, Metadata
+from endmark.formats.gguf.key_patches import set_flag, set_pooling, set_text, set_token
+from endmark.formats.gguf.metadata import Metadata, Patch
 from endmark.text import excerpt
 
 Overrides = Mapping[str, str | int | bool]
@@ -20,19 +20,19 @@ def _short(key: str) -> str:
     return _ALIASES.get(name, name)
 
 
-_KEYS = {_short(key): key for key in (*keys.ID_SLOTS, *keys.FLAGS)}
+_KEYS = {_short(key): key for key in (*keys.ID_KEYS, *keys.FLAGS)}
 
 
-def parse_overrides(overrides: Overrides, metadata: Metadata) -> tuple[Edit, ...]:
-    edits: dict[str, Edit] = {}
+def parse_overrides(overrides: Overrides, metadata: Metadata) -> tuple[Patch, ...]:
+    patches: dict[str, Patch] = {}
     for name, value in overrides.items():
-        edit = _parse(name, str(value), metadata)
-        if edits.setdefault(edit.key, edit) != edit:
-            raise UsageError(f"--set gives {edit.key} two different values")
-    return tuple(edits.values())
+        patch = _parse(name, str(value), metadata)
+        if patches.setdefault(patch.key, patch) != patch:
+            raise UsageError(f"--set gives {patch.key} two different values")
+    return tuple(patches.values())
 
 
-def _parse(name: str, value: str, metadata: Metadata) -> Edit:
+def _parse(name: str, value: str, metadata: Metadata) -> Patch:
     if name in ("pooling", "pooling_type", metadata.pooling_key):
         numbered = {str(number): mode for number, mode in enumerate(keys.POOLING_NAMES)}
         mode = {**numbered, "lasttoken": "last"}.get(value, value.lower())

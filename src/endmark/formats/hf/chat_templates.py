@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from endmark.formats.gguf.metadata import OtherEdit
+from endmark.formats.gguf.metadata import NonKeyPatch
 from endmark.formats.hf.files import Files, Node, read_json, read_text
 
 # A processor takes the first of these that has a template, and only then the tokenizer's.
@@ -25,7 +25,7 @@ class ChatTemplates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TemplateInFile(OtherEdit):
+class TemplateInFile(NonKeyPatch):
     """A new `chat_template` for the one JSON file that `key` names."""
 
     template: str = ""

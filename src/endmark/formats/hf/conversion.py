@@ -28,8 +28,8 @@ def predict_metadata(source: "Source") -> Metadata:
         text = source.tokens.text_of(role) or source.tokens.text_of(_FALLBACK_ROLES.get(role, role))
         if text and (token := vocabulary.find(text)) is not None:
             values[key] = uint32(token)
-    if keys.EOS not in values and len(source.ends.usual) == 1 and source.ends.usual[0] in vocabulary:
-        values[keys.EOS] = uint32(source.ends.usual[0])
+    if keys.EOS not in values and len(source.eos_ids.usual) == 1 and source.eos_ids.usual[0] in vocabulary:
+        values[keys.EOS] = uint32(source.eos_ids.usual[0])
     _add_bos_and_eos_keys(source, values)
     if source.pooling and source.pooling.name in keys.POOLING_NAMES:
         values[f"{architecture}.pooling_type"] = uint32(keys.POOLING_NAMES.index(source.pooling.name))
@@ -40,7 +40,7 @@ def predict_metadata(source: "Source") -> Metadata:
 
 def _add_bos_and_eos_keys(source: "Source", values: dict[str, Value]) -> None:
     """A GGUF keeps only the first added token, as BOS, and the last, as EOS. The former EOS then becomes EOT."""
-    added = source.wrapping
+    added = source.added_tokens
     if added.prefix is not None:
         values[keys.ADD_BOS] = boolean(bool(added.prefix))
     if added.prefix and (first := added.prefix[0].id) is not None:

@@ -28,7 +28,7 @@ class Encoding(NamedTuple):
     max_length: int | None
     lengths: Mapping[str, int]
     """What takes the place of `max_length` for a `query` or a `document`."""
-    cuts_start: bool
+    truncates_left: bool
     """Whether `truncation_side` is left."""
     lowercases: bool
     """The Transformer module's `do_lower_case`, which is applied before the tokenizer's own normalizer."""
@@ -42,7 +42,7 @@ def read_encoding(tokenizer: Node, config: Node, module_config: Node, tokens: So
     return Encoding(
         max_length=forced or _length(module_config["max_seq_length"]) or _length(config["model_max_length"]),
         lengths={task: length for task, length in by_task.items() if length and not forced},
-        cuts_start=side.get(str, "").lower() == "left",
+        truncates_left=side.get(str, "").lower() == "left",
         lowercases=module_config["do_lower_case"].get(bool, False),
         normalizer=_bert_normalizer(tokenizer, config, tokens),
     )

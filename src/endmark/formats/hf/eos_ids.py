@@ -1,9 +1,9 @@
-"""The ids on which a source's files say that generation ends. Engines read different ones."""
+"""`eos_token_id` in each of a source's config files. Engines differ in which of them they read."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from endmark.formats.gguf.metadata import OtherEdit
+from endmark.formats.gguf.metadata import NonKeyPatch
 from endmark.formats.hf.files import Files, Node, read_json
 
 
@@ -14,7 +14,7 @@ class EosIds(NamedTuple):
     text_config: tuple[int, ...]
     has_config: bool
     adapts: str | None
-    """For a LoRA adapter, the name of its base model, whose own files are not at hand."""
+    """For a LoRA adapter, the name of its base model, whose own files are not in the folder."""
 
     @property
     def file(self) -> str:
@@ -27,7 +27,7 @@ class EosIds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EosIdsEdit(OtherEdit):
+class EosIdsPatch(NonKeyPatch):
     """A change to the ids that a source's generation config lists."""
 
     added: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""Ways of saving a file that endmark reads past, and that transformers and the engines built on it do not."""
+"""Ways of saving a file that endmark can read, and that transformers and the engines built on it cannot."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from endmark.formats.gguf.metadata import OtherEdit
+from endmark.formats.gguf.metadata import NonKeyPatch
 from endmark.formats.hf.files import Files, Node, read_bytes, read_text
 
 BOM = "starts with a byte order mark (BOM)"
@@ -29,11 +29,11 @@ class Malformation(NamedTuple):
     file: str
     problem: str
     cleaned: bytes | None
-    """The file without the flaw, if there is no doubt about that. If nothing is left of it, it is to be removed."""
+    """The corrected file, if the correction is certain. If nothing is left of it, it is to be removed."""
 
 
 @dataclass(frozen=True)
-class CleanedFile(OtherEdit):
+class CleanedFile(NonKeyPatch):
     """New content for the file that `key` names. Empty content removes the file."""
 
     content: bytes = field(default=b"", repr=False)

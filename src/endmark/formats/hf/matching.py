@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from endmark.contract.vocabulary import TokenType, Vocabulary
-from endmark.formats.hf.tokens import SourceToken as SourceToken
+from endmark.formats.hf.tokens import SourceToken
 from endmark.text import excerpt
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ class AddedTokens:
     """None where the files do not say."""
     suffix: tuple[SourceToken, ...] | None = ()
     pair: Layout | None = None
-    uses_segments: bool = False
+    uses_segment_ids: bool = False
     """Whether a pair's second input gets a segment id of its own."""
 
 
@@ -74,7 +74,7 @@ def _template(processor: Node, base: AddedTokens, tokens: SourceTokens) -> Added
         prefix=tuple(item for item in single[:middle] if isinstance(item, SourceToken)),
         suffix=tuple(item for item in single[middle:] if isinstance(item, SourceToken)),
         pair=pair if "A" in pair and "B" in pair else None,
-        uses_segments=any(item["Sequence"]["type_id"].get(int, 0) for item in processor["pair"].items()),
+        uses_segment_ids=any(item["Sequence"]["type_id"].get(int, 0) for item in processor["pair"].items()),
     )
 
 
@@ -104,7 +104,7 @@ def _text_and_id(node: Node) -> SourceToken:
 
 def _encoder_style(base: AddedTokens, first: SourceToken, last: SourceToken, bert: bool) -> AddedTokens:
     pair: Layout = (first, "A", last, "B", last) if bert else (first, "A", last, last, "B", last)
-    return replace(base, prefix=(first,), suffix=(last,), pair=pair, uses_segments=bert)
+    return replace(base, prefix=(first,), suffix=(last,), pair=pair, uses_segment_ids=bert)
 
 
 def _built_by_class(config: Node, model_type: str, tokens: SourceTokens) -> AddedTokens | None:

@@ -37,11 +37,11 @@ class Source:
     tokens: SourceTokens
     tokenizer: Tokenizer
     """How it turns text into ids, including whether it lowercases text and strips accents."""
-    tokenizer_gap: str | None
+    why_tokenizer_unknown: str | None
     """Why `tokenizer` is known only in part."""
     is_bidirectional: Evidence | None
     """The config entry that gives a decoder bidirectional attention, if there is one."""
-    wrapping: AddedTokens
+    added_tokens: AddedTokens
     """The special tokens, such as BOS and EOS, that the tokenizer adds to an input."""
     flags: Mapping[str, bool]
     """`add_bos_token` and `add_eos_token`, as far as tokenizer_config.json has them."""
@@ -49,12 +49,12 @@ class Source:
     has_own_tokenizer_code: bool
     has_weights: bool
     """Known only for a folder on this machine."""
-    ends: EosIds
+    eos_ids: EosIds
     """The `eos_token_id` values of its config files."""
     templates: Mapping[str, str]
     """The tokenizer's chat templates by name, or the processor's if the tokenizer has none."""
     chat_templates: ChatTemplates
-    flaws: tuple[Malformation, ...]
+    malformations: tuple[Malformation, ...]
     modules: tuple[Module, ...]
     pooling: Pooling | None
     prompts: Prompts
@@ -78,8 +78,8 @@ class Source:
     @property
     def loaded_eos_ids(self) -> EosIds:
         """The EOS ids that engines really load. They ignore a generation_config.json with a byte order mark."""
-        is_ignored = any(flaw[:2] == (self.folder + "generation_config.json", BOM) for flaw in self.flaws)
-        return self.ends._replace(generation=None) if is_ignored else self.ends
+        is_ignored = any(flaw[:2] == (self.folder + "generation_config.json", BOM) for flaw in self.malformations)
+        return self.eos_ids._replace(generation=None) if is_ignored else self.eos_ids
 
     @property
     def is_classifier(self) -> bool:
@@ -120,7 +120,7 @@ def read_source(files: Files) -> Source:
         or config["sbert_ce_default_activation_function"]
     )
     encoding = read_encoding(tokenizer, tokenizer_config, module_config, tokens)
-    behaviour, tokenizer_gap = read_tokenizer(files, folder, tokenizer, tokenizer_config, tokens, encoding)
+    behaviour, why_tokenizer_unknown = read_tokenizer(files, folder, tokenizer, tokenizer_config, tokens, encoding)
     declared = _declared_kind(modules, architectures, library_config)
     has_one_score = len(config["id2label"].get(dict, {})) == 1 or (declared and declared[0] == "reranker")
     templates = read_chat_templates(files, folder, tokenizer_config, config)
@@ -133,17 +133,17 @@ def read_source(files: Files) -> Source:
         folder=folder,
         tokens=tokens,
         tokenizer=behaviour,
-        tokenizer_gap=tokenizer_gap,
+        why_tokenizer_unknown=why_tokenizer_unknown,
         is_bidirectional=_bidirectional_evidence(config, architectures),
-        wrapping=read_added_tokens(tokenizer, tokenizer_config, model_type, tokens),
+        added_tokens=read_added_tokens(tokenizer, tokenizer_config, model_type, tokens),
         flags={flag: node.require(bool) for flag, node in flags.items() if node},
         tokenizer_class=tokenizer_config["tokenizer_class"].get(str, ""),
         has_own_tokenizer_code=bool(tokenizer_config["auto_map"].value),
         has_weights=isinstance(files, Folder) and any(files.root.glob("*.safetensors")),
-        ends=read_eos_ids(files, config, generation),
+        eos_ids=read_eos_ids(files, config, generation),
         templates=templates.of_tokenizer or templates.of_processor,
         chat_templates=templates,
-        flaws=find_malformations(files, [*loaded, *templates.files], configs),
+        malformations=find_malformations(files, [*loaded, *templates.files], configs),
         modules=modules,
         pooling=read_pooling(files, modules),
         prompts=read_prompts(library_config),

@@ -30,14 +30,14 @@ class StepOutput(NamedTuple):
     """The pre-tokenizer's output for the normalized text."""
 
 
-class CannotRun(Exception):
+class StepsCannotRun(Exception):
     """The steps cannot be run. The message continues a sentence that starts with "tokenizer.json"."""
 
 
 def flattened(node: Node) -> list[Node]:
     steps = list(_leaves(node, depth=0))
     if len(steps) > MAX_STEPS:
-        raise CannotRun(f"has more than {MAX_STEPS} steps")
+        raise StepsCannotRun(f"has more than {MAX_STEPS} steps")
     return steps
 
 
@@ -52,7 +52,7 @@ def _leaves(node: Node, depth: int) -> Iterator[Node]:
 def run(normalizers: list[Any], pre_tokenizers: list[Any], texts: tuple[str, ...]) -> Mapping[str, StepOutput]:
     job = {"normalizers": normalizers, "pre_tokenizers": pre_tokenizers, "texts": texts}
     if len(encoded := json.dumps(job | {"path": list(filter(None, sys.path))})) > MAX_STEP_CHARACTERS:
-        raise CannotRun(f"has steps of more than {MAX_STEP_CHARACTERS:,} characters")
+        raise StepsCannotRun(f"has steps of more than {MAX_STEP_CHARACTERS:,} characters")
     return _run(encoded)
 
 
@@ -64,11 +64,11 @@ def _run(job: str) -> dict[str, StepOutput]:
     try:
         result = subprocess.run(command, input=job.encode(), capture_output=True, timeout=MAX_SECONDS)
     except subprocess.TimeoutExpired as error:
-        raise CannotRun(f"has steps that do not finish in {MAX_SECONDS} seconds") from error
+        raise StepsCannotRun(f"has steps that do not finish in {MAX_SECONDS} seconds") from error
     except OSError as error:
-        raise CannotRun(f"could not be run: {reason(error)}") from error
+        raise StepsCannotRun(f"could not be run: {reason(error)}") from error
     if not result.stdout:  # The exit status is no guide: it reads 0 if the host program ignores SIGCHLD.
-        raise CannotRun("has a normalizer or pre-tokenizer that the tokenizers library cannot run")
+        raise StepsCannotRun("has a normalizer or pre-tokenizer that the tokenizers library cannot run")
     return {
         text: StepOutput(new, tuple(pieces), tuple(both))
         for text, (new, pieces, both) in json.loads(result.stdout).items()

@@ -18,7 +18,7 @@ from endmark.formats.hf import steps
 from endmark.formats.hf.encoding import Encoding
 from endmark.formats.hf.files import Files, Node, read_text
 from endmark.formats.hf.sentencepiece import read_sentencepiece
-from endmark.formats.hf.steps import CannotRun, StepOutput
+from endmark.formats.hf.steps import StepOutput, StepsCannotRun
 from endmark.formats.hf.tokens import SourceTokens
 
 _TWO_WORDS, _TWO_SPACES, _CAPITAL, _ACCENT, _DECOMPOSED = "a b", "a  b", "A", "é", "cafe\u0301"
@@ -52,7 +52,7 @@ def read_tokenizer(
             [_without_space_prefix(step) for step in pre_tokenizers],
             _TEXTS,
         )
-    except CannotRun as error:
+    except StepsCannotRun as error:
         return _from_bert_settings(known, config, tokens, encoding) or known, f"tokenizer.json {error}"
     model, two_words = tokenizer_json["model"], "".join(outputs[_TWO_WORDS].result)
     if contradiction := _contradiction(two_words, tokens):
@@ -168,7 +168,9 @@ def _with_space_prefix(
     has_prefix = "".join(outputs[_TWO_WORDS].result).startswith("▁")
     only_first = any(step["prepend_scheme"].value == "first" for step in pre_tokenizers)
     return replace(
-        known, space_prefix=_unless_contradicted(has_prefix, config["add_prefix_space"]), marker_space=not only_first
+        known,
+        space_prefix=_unless_contradicted(has_prefix, config["add_prefix_space"]),
+        space_after_special=not only_first,
     )
 
 

@@ -29,7 +29,7 @@ TOOL_RESULT = "[user, tool call, result]"
 # Every client sends these, and llama-server renders the like of them as it starts.
 BASIC = (ONE_TURN, WITH_SYSTEM, SEVERAL_TURNS)
 # Agent frameworks send these, though few models were trained on them.
-OF_AGENTS = (LATE_SYSTEM, SECOND_SYSTEM, TWO_USERS)
+AGENT_CHATS = (LATE_SYSTEM, SECOND_SYSTEM, TWO_USERS)
 
 _ROLES = {SYSTEM: "system", REMINDER: "system", QUESTION: "user", FOLLOW_UP: "user", ANSWER: "assistant"}
 _SWITCHES = ("enable_thinking", "thinking")

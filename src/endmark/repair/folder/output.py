@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from endmark.errors import UsageError, WriteError, reason
 from endmark.formats.hf.files import Files, Folder
-from endmark.locate.location import Stream, has_beside, real
+from endmark.locate.location import Stream, has_repair_file, real
 from endmark.repair.copy import Progress, copy_bytes, interrupted_output, require_space
 from endmark.repair.folder.listing import Listing, is_read_by_loaders, list_copy
 from endmark.repair.guards import is_in_hub_cache
@@ -30,7 +30,7 @@ def refuse_target(files: Files, target: Path, force: bool) -> None:
         raise WriteError(f"{target}: not a folder; for a source model, -o takes the new folder's name")
     if target.is_dir() and any(target.iterdir()) and not force:
         raise WriteError(f"{target}: the folder is not empty; --force overwrites files in it")
-    if target.is_dir() and has_beside(target, "journal"):
+    if target.is_dir() and has_repair_file(target, "journal"):
         raise interrupted_output(target)
 
 
@@ -54,7 +54,7 @@ def write_folder(
         parents = map(str, reversed(PurePosixPath(name).parents))
         listing.folders |= {each: None for each in parents if each not in listing.folders and each not in listing.links}
     try:
-        refuse_leftovers(target, listing.folders, {*kept, *new, *listing.links})
+        refuse_conflicting_files(target, listing.folders, {*kept, *new, *listing.links})
         originals = {name: path for name in kept if (path := files.path(name))}
         if unreached := sorted(writers.keys() - set(map(real, originals.values()))):
             raise WriteError(
@@ -120,7 +120,7 @@ def _take_permissions(path: Path, like: Path | None, at_least: int) -> None:
         path.chmod(mode | at_least)
 
 
-def refuse_leftovers(target: Path, folders: Collection[str], names: Collection[str]) -> None:
+def refuse_conflicting_files(target: Path, folders: Collection[str], names: Collection[str]) -> None:
     """Refuse a target whose existing files would get in the way, or would be loaded as part of the new model.
 
     With --force, any file in the target that is not among `names` stays there.

@@ -14,11 +14,11 @@ from typing import BinaryIO
 
 from endmark.errors import EndmarkError, FileChanged, ModelError
 from endmark.formats.gguf.header import Header
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.reader import read_header
 from endmark.formats.gguf.writer import encode_to_fit
 from endmark.locate.location import real
-from endmark.locate.records import record_path
+from endmark.locate.record_paths import record_path
 from endmark.repair import durable_io
 from endmark.repair.copy import Progress, require_space
 from endmark.repair.gguf.record import GgufUndoRecord, read_at, read_gguf_record
@@ -75,8 +75,8 @@ class InPlaceGguf:
                 file, header if record.knows_header(header) else record.old_header, record, progress
             )
 
-    def repair(self, header: Header, edits: Sequence[Edit], progress: Progress | None) -> Method:
-        new = encode_to_fit(header, edits, block_size(self._model))
+    def repair(self, header: Header, patches: Sequence[Patch], progress: Progress | None) -> Method:
+        new = encode_to_fit(header, patches, block_size(self._model))
         with self._opened() as file:
             fresh = GgufUndoRecord.of(file, header.data_start, header.file_size)
             current = fresh.old_header

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from endmark.errors import FileChanged, UsageError, WriteError, reason
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.writer import encode_header
 from endmark.locate.loader import LocatedModel
-from endmark.locate.location import LocalPart, Location, ModelPart, Stream, has_beside, numbered, part_names, real
+from endmark.locate.location import LocalPart, Location, ModelPart, Stream, has_repair_file, numbered, part_names, real
 from endmark.repair.copy import Progress, copy_bytes, interrupted_output, refuse_existing, staged
 from endmark.repair.gguf.tensors import fetch_tensors, write_with_tensors
 from endmark.repair.modelfile import modelfile
@@ -29,38 +29,38 @@ def output_paths(location: Location, output: Path, force: bool) -> list[Path]:
     for path in paths:
         if real(path) in own:
             raise UsageError(f"{path} is the model itself; -o needs another name, or use --in-place")
-        if has_beside(path, "journal"):
+        if has_repair_file(path, "journal"):
             raise interrupted_output(path)
         refuse_existing(path, force)
     return paths
 
 
 def header_writer(
-    model: LocatedModel, edits: Sequence[Edit], progress: Progress | None
+    model: LocatedModel, patches: Sequence[Patch], progress: Progress | None
 ) -> Callable[[Stream, int, BinaryIO], None]:
     """A function that takes a stream of the model's first part and its size, and writes that part with the edits."""
     location, header = model.location, model.header
     assert location is not None and header is not None
-    tensors = fetch_tensors(model, edits)
+    tensors = fetch_tensors(model, patches)
 
     def write_first(stream: Stream, size: int, output: BinaryIO) -> None:
         if size != header.file_size or any(stream.read(len(piece)) != piece for piece in header.pieces):
             raise FileChanged(f"{location.name}: the file changed while it was being read")
         if tensors:
-            write_with_tensors(stream, header, edits, tensors, output, progress)
+            write_with_tensors(stream, header, patches, tensors, output, progress)
         else:
-            output.writelines(encode_header(header, edits))
+            output.writelines(encode_header(header, patches))
             copy_bytes(stream, header.data_start, size - header.data_start, output, progress)
 
     return write_first
 
 
 def write_output(
-    model: LocatedModel, edits: Sequence[Edit], paths: list[Path], force: bool, progress: Progress | None
+    model: LocatedModel, patches: Sequence[Patch], paths: list[Path], force: bool, progress: Progress | None
 ) -> None:
     location, header = model.location, model.header
     assert location is not None and header is not None
-    write_first = header_writer(model, edits, progress)
+    write_first = header_writer(model, patches, progress)
 
     def write_later(stream: Stream, size: int, output: BinaryIO) -> None:
         copy_bytes(stream, 0, size, output, progress)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from endmark.locate.records import record_path
+from endmark.locate.record_paths import record_path
 from endmark.repair.in_place import encode_record, read_record, sha256
 
 _MAGIC = b"endmark-undo"

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from endmark.errors import ModelError
 from endmark.formats.gguf.header import Header, aligned
-from endmark.formats.gguf.metadata import Edit, NewTensor
+from endmark.formats.gguf.metadata import NewTensor, Patch
 from endmark.formats.gguf.tensors import Tensor, TensorData
 from endmark.formats.gguf.values import encode_string
 from endmark.formats.gguf.writer import encode_header
@@ -17,28 +17,28 @@ from endmark.models.hf_classes import LM_HEAD_TENSOR, TIED_EMBEDDING_TENSORS
 from endmark.repair.copy import Progress, copy_bytes
 
 
-def fetch_tensors(model: LocatedModel, edits: Iterable[Edit]) -> dict[str, TensorData]:
-    return {edit.key: _fetch(model, edit) for edit in edits if isinstance(edit, NewTensor)}
+def fetch_tensors(model: LocatedModel, patches: Iterable[Patch]) -> dict[str, TensorData]:
+    return {patch.key: _fetch(model, patch) for patch in patches if isinstance(patch, NewTensor)}
 
 
-def _fetch(model: LocatedModel, edit: NewTensor) -> TensorData:
+def _fetch(model: LocatedModel, patch: NewTensor) -> TensorData:
     assert model.location is not None
-    matched = model.loaded.source
-    if edit.rows is None:
+    matched = model.loaded.matched_source
+    if patch.rows is None:
         assert matched is not None
-        tensor = Safetensors(matched.source.files, edit.origin).read("linear.weight")
+        tensor = Safetensors(matched.source.files, patch.origin).read("linear.weight")
     else:
         # Prefer the source's rows, which are not quantized, but only if the user named the source. Files that merely
         # lie beside the GGUF may come from another training run.
         weights = Safetensors(matched.source.files, matched.source.folder) if matched and matched.named else None
-        names = [LM_HEAD_TENSOR] if edit.origin == "output.weight" else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
+        names = [LM_HEAD_TENSOR] if patch.origin == "output.weight" else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
         if weights and (name := next((name for name in names if name in weights), None)):
-            tensor = weights.read(name, edit.rows)
+            tensor = weights.read(name, patch.rows)
         else:
-            tensor = read_gguf_tensor(model.location, edit.origin, edit.rows)
-    if tensor.shape != edit.shape:
+            tensor = read_gguf_tensor(model.location, patch.origin, patch.rows)
+    if tensor.shape != patch.shape:
         raise ModelError(
-            f"{model.name}: {edit.key} needs the shape {edit.shape}, but the tensor to copy has {tensor.shape}"
+            f"{model.name}: {patch.key} needs the shape {patch.shape}, but the tensor to copy has {tensor.shape}"
         )
     return tensor
 
@@ -46,7 +46,7 @@ def _fetch(model: LocatedModel, edit: NewTensor) -> TensorData:
 def write_with_tensors(
     stream: Stream,
     header: Header,
-    edits: Iterable[Edit],
+    patches: Iterable[Patch],
     tensors: Mapping[str, TensorData],
     output: BinaryIO,
     progress: Progress | None,
@@ -63,7 +63,7 @@ def write_with_tensors(
         described = struct.pack(layout, len(entry.shape), *entry.shape, entry.type, offset)
         table.append(encode_string(entry.name.encode(), header.order) + described)
         offset += aligned(size, header.alignment)
-    output.writelines(encode_header(header._replace(tensors=tuple(entries), tensor_table=b"".join(table)), edits))
+    output.writelines(encode_header(header._replace(tensors=tuple(entries), tensor_table=b"".join(table)), patches))
     start = output.tell()
     for old, size in spans:
         end = output.tell() + aligned(size, header.alignment)

@@ -12,13 +12,7 @@ from endmark.serve.generate.dialects.dialect import Dialect
 from endmark.serve.generate.from_token_ids import Step, TokenGeneration
 from endmark.serve.generate.limits import refuse_context_overflow
 from endmark.serve.generate.pass_through import PassThroughRequest
-from endmark.serve.generate.plan import (
-    PassThrough,
-    Sampling,
-    plan_chat,
-    plan_completion,
-    plan_infill,
-)
+from endmark.serve.generate.plan import PassThrough, Sampling, plan_chat, plan_completion, plan_infill
 from endmark.serve.generate.replies import NativeReply, OpenAiReply, Reply, Steps
 from endmark.serve.generate.tools import ToolSupport
 from endmark.serve.requests import Chat, Completion, Generation, Infill

@@ -181,7 +181,7 @@ def _stop_strings(request: Generation, served: ServedModel) -> list[str]:
 def _hidden_from_the_engine(stop_strings: list[str], served: ServedModel) -> bool:
     """Whether a stop string contains a special token, which the engine does not print and so cannot match."""
     # Clients often list the model's own stop token, which the engine handles anyway.
-    stop_texts = tuple(map(served.vocabulary.text, served.applied.sure_stops & served.all_stop_ids))
+    stop_texts = tuple(map(served.vocabulary.text, served.applied.stops.certain & served.all_stop_ids))
     others = [text for text in stop_strings if not text.startswith(stop_texts)]
     return not served.prints_special and any(map(served.special_tokens.occur_in, others))
 
@@ -206,7 +206,7 @@ def _why_token_ids(request: Chat, served: ServedModel) -> str | None:
     lacking = served.vocabulary.describe_all(served.missing_stops)
     reasons = {
         "min_tokens": request.min_tokens and (request.stop_token_ids or not _ignores_eos(request, served)),
-        "stop_token_ids": set(request.stop_token_ids or ()) - served.applied.sure_stops,
+        "stop_token_ids": set(request.stop_token_ids or ()) - served.applied.stops.certain,
         "a special token in stop": _hidden_from_the_engine(request.stop_strings, served),
         f"this model's stop token {lacking}, which the engine lacks until `fix` repairs the file,": (
             served.missing_stops and not ends_anyway

@@ -76,7 +76,7 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
         own = {
             "model_alias": served.name,
             "kind": served.contract.kind,
-            "contract": contract_document(served.contract),
+            "contract": contract_document(served.contract.public()),
             "engine": served.engine.info.name,
             "ignore_eos_bans": sorted(served.all_stop_ids),
             "max_input_tokens": session.inputs.limit,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from endmark.backends.errors import RequestError
-from endmark.formats.hf.messages import Frame, MessageTemplate, Shape
+from endmark.formats.hf.input_template import InputShape, MessageTemplate, RenderedTemplate
 from endmark.models.retrievers import TaskPrompts, is_named_like_openai
 from endmark.serve.retrieve.inputs import InputEncoder
 from endmark.serve.retrieve.requests import Embedding
@@ -38,13 +38,13 @@ class Embedder:
         return PromptSelector.of(self.inputs.served.policy, source.prompts if source else None, self.family)
 
     @cached_property
-    def frames(self) -> dict[Shape, Frame]:
+    def frames(self) -> dict[InputShape, RenderedTemplate]:
         """The rendered chat template for every prompt and task, if the source wraps its inputs in one."""
         if not (self.template and self.inputs.source):
             return {}
         tasks = (None, *self.prompt_selector.by_task)
         return self.template.frames(
-            [Shape(("user",), text, task) for text in self.prompt_selector.texts for task in tasks]
+            [InputShape(("user",), text, task) for text in self.prompt_selector.texts for task in tasks]
         )
 
     async def reply(self, request: Embedding, budget: TokenBudget, dialect: Literal["openai", "native", "tei"]) -> Any:
@@ -105,7 +105,7 @@ class Embedder:
             inputs[index] = ids
         contract = self.inputs.served.contract
         # sentence-transformers pools all of a chat, its system message too.
-        if prompt and not contract.pools_prompt and not self.frames:
+        if prompt and not contract.get("pooling.prompt", True) and not self.frames:
             (ids,) = [ids async for ids in self.inputs.encode([(prompt, "")])]
             skipped = dict.fromkeys(texts, len(contract.prefix) + len(ids))
         order = range(len(items))
@@ -127,7 +127,7 @@ class Embedder:
         self, texts: dict[int, tuple[str, str]], budget: TokenBudget, task: str | None
     ) -> AsyncIterator[tuple[int, list[int]]]:
         for index, (prompt, text) in texts.items():
-            frame = self.frames[Shape(("user",), prompt, task)]
+            frame = self.frames[InputShape(("user",), prompt, task)]
             yield index, await self.inputs.framed(frame, {"user": text}, budget, "input", index)
 
     async def _given_ids(

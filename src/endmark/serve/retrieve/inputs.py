@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from endmark.backends.errors import RequestError
 from endmark.backends.hf_tokenizer import HfTokenizer
-from endmark.formats.hf.messages import Frame
+from endmark.formats.hf.input_template import RenderedTemplate
 from endmark.formats.hf.source import Source
 from endmark.serve.encoding import PromptEncoder, Tokenize
 from endmark.serve.retrieve.requests import TruncationOptions
@@ -56,7 +56,7 @@ class InputEncoder:
         """
         encoding = self.source.encoding if self.source else None
         side, length = request.truncation_side, request.truncate_prompt_tokens
-        truncates_left = side == "left" if side else bool(encoding and encoding.cuts_start)
+        truncates_left = side == "left" if side else bool(encoding and encoding.truncates_left)
         if length == 0:
             raise RequestError("truncate_prompt_tokens must be -1, or at least 1", "truncate_prompt_tokens")
         if length is None or length == -1:
@@ -136,13 +136,13 @@ class InputEncoder:
         return pairs
 
     async def framed(
-        self, frame: Frame, texts: Mapping[str, str], budget: TokenBudget, field: str, index: int
+        self, frame: RenderedTemplate, texts: Mapping[str, str], budget: TokenBudget, field: str, index: int
     ) -> list[int]:
         ids = await self._filled(frame, texts)
-        tail = await self._tail(frame) if len(ids) > budget.tokens and frame.keeps_tail else []
+        tail = await self._tail(frame) if len(ids) > budget.tokens and frame.restores_suffix else []
         return budget.fit(ids, (), tail, field, index)
 
-    async def _filled(self, frame: Frame, texts: Mapping[str, str]) -> list[int]:
+    async def _filled(self, frame: RenderedTemplate, texts: Mapping[str, str]) -> list[int]:
         """Tokenizes the filled-in chat template.
 
         Its special tokens are parsed, and those in `texts` stay plain text.
@@ -154,7 +154,7 @@ class InputEncoder:
             return (await _by_source(self.tokenizer, [frame.filled(texts)], force_parse_special=True))[0]
         return await self.tokenize(frame.filled(escaped), parse_special=True)
 
-    async def _tail(self, frame: Frame) -> list[int]:
+    async def _tail(self, frame: RenderedTemplate) -> list[int]:
         """Returns the ids that the chat template always ends with, found the same way as in sentence-transformers."""
         first, second = [await self._filled(frame, dict.fromkeys(frame.trims, text)) for text in ("0", "1 2 3 4")]
         pairs = enumerate(zip(reversed(first), reversed(second), strict=False))

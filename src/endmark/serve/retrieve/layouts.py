@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from endmark.backends.errors import RequestError
 from endmark.errors import SourceError
-from endmark.formats.hf.messages import Frame, MessageTemplate, Shape
+from endmark.formats.hf.input_template import InputShape, MessageTemplate, RenderedTemplate
 from endmark.models.retrievers import RERANK_INSTRUCTION
 from endmark.serve.retrieve.inputs import InputEncoder, Pair
 from endmark.serve.retrieve.truncation import TokenBudget
@@ -120,15 +120,15 @@ def around_the_document(prompt: str, query: str, document: str, instruction: str
 class ChatTemplateLayout(Layout):
     """The source's chat template. A request's instruction replaces the default prompt as the system message."""
 
-    usual: Frame
-    instructed: Frame | None
+    usual: RenderedTemplate
+    instructed: RenderedTemplate | None
 
     @classmethod
     def of(cls, template: MessageTemplate, prompt: str) -> "ChatTemplateLayout":
         instructed = None
         with suppress(SourceError):  # The template has no place for a system message.
-            (instructed,) = template.frames([Shape(("system", *ROLES))]).values()
-        (usual,) = template.frames([Shape(ROLES, prompt)]).values()
+            (instructed,) = template.frames([InputShape(("system", *ROLES))]).values()
+        (usual,) = template.frames([InputShape(ROLES, prompt)]).values()
         return cls(usual, instructed)
 
     @property

@@ -10,14 +10,15 @@ from pathlib import Path, PurePath
 from endmark.advice import Advice, Command
 from endmark.backends.engine import Engine, RerankRoute
 from endmark.checks.model import ResolvedModel
-from endmark.checks.rerank import has_sound_pooler_head, needs_segments
-from endmark.contract.compare import Differences
+from endmark.checks.rerank import has_working_pooler_head, needs_segment_ids
+from endmark.contract.compare import Comparison
+from endmark.contract.values import Known
 from endmark.engines.registry import DEFAULT
 from endmark.errors import SourceError, UsageError, WrongResults
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import set_pooling
-from endmark.formats.hf.messages import MessageTemplate
-from endmark.formats.hf.settings import Settings, read_settings
+from endmark.formats.gguf.key_patches import set_pooling
+from endmark.formats.hf.input_template import MessageTemplate
+from endmark.formats.hf.serving_settings import Settings, read_settings
 from endmark.locate.loader import LocatedModel
 from endmark.models.retrievers import ASSUMED_SETTINGS, find_task_prompts
 from endmark.serve.retrieve.embedding import Embedder
@@ -55,26 +56,26 @@ def retriever_setup(model: LocatedModel, resolved: ResolvedModel, is_upstream: b
                 Command("fix", "--source"),
                 " repairs that",
             )
-            raise WrongResults("vectors" if resolved.kind == "embedding" else "scores", cause)  # type: ignore[arg-type]
+            raise WrongResults("vectors" if resolved.kind == "embedding" else "scores", cause)
         return setup.build(inputs)
 
     return replace(setup, build=build)
 
 
 def _honoured_settings(resolved: ResolvedModel) -> Settings | None:
-    if resolved.source is None or resolved.source_is_a_parent:
+    if resolved.source is None or resolved.source_is_base_model:
         return None
     settings = read_settings(resolved.source)
-    if setting := next(settings.unhonoured(ASSUMED_SETTINGS.get(resolved.source.model_type, {})), None):
+    if setting := next(settings.unsupported(ASSUMED_SETTINGS.get(resolved.source.model_type, {})), None):
         raise SourceError(f"{resolved.source.name}: {setting} changes the result, and is not supported")
     return settings
 
 
 def _template(settings: Settings | None) -> MessageTemplate | None:
-    return MessageTemplate(settings) if settings and settings.wraps_in_template else None
+    return MessageTemplate(settings) if settings and settings.applies_chat_template else None
 
 
-def _pools_wrongly(differences: Differences) -> bool:
+def _pools_wrongly(differences: Comparison) -> bool:
     return bool(differences.of("pooling") or differences.of("pooling.prompt"))
 
 
@@ -84,11 +85,11 @@ def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Sett
         raise UsageError("this embedder's pooling is unknown; pass --source, or --set pooling=mean, cls or last")
     # Whatever still differs once the engine is given the right pooling must be done by the server.
     told = [set_pooling(resolved.metadata, wanted)] if wanted in keys.POOLING_NAMES else []
-    left = resolved.differences(DEFAULT, told)
+    left = resolved.compared_with(DEFAULT, told)
     lacking = next(iter(left.of("pooling.dense")), None)
     if lacking and lacking.applied:
         cause = Advice("this file has only some of the dense layers; ", Command("fix", "--source"), " adds the rest")
-        raise WrongResults("vectors", cause)  # type: ignore[arg-type]
+        raise WrongResults("vectors", cause)
     if resolved.source and resolved.source.modules:
         after, normalizes = layers.after_pooling(resolved.source, skip_dense=not lacking)
     elif lacking:
@@ -103,10 +104,9 @@ def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Sett
         engine = inputs.served.engine
         if engine.info.pools and not engine.launch:
             # An upstream does not report its pooling. If the GGUF should give it and has no key for it, then the
-            # operator
-            # has chosen it with --pooling, and we assume that the choice is right.
+            # operator has chosen it with --pooling, and we assume that the choice is right.
             applied = engine.info.applied
-            chosen_by_operator = applied.pooling is None and "pooling" not in applied.unknown
+            chosen_by_operator = applied["pooling"] == Known(None)
             if _pools_wrongly(left if chosen_by_operator else inputs.served.differences):
                 raise UsageError(f"--upstream may not be using {wanted} pooling; start it with --pooling none")
             _log.warning("--upstream does not report its pooling; it must use %s pooling, or --pooling none", wanted)
@@ -155,8 +155,8 @@ class _RerankerChoice:
         if (
             isinstance(layout, PairLayout)
             and self._settings
-            and self._settings.sends_segments
-            and needs_segments(resolved)
+            and self._settings.sends_token_type_ids
+            and needs_segment_ids(resolved)
         ):
             layout, copy = PairLayout(second_segment=len(resolved.vocabulary)), segmented_copy(self._model)
         reranker = partial(
@@ -188,7 +188,7 @@ class _RerankerChoice:
             return head
         return (
             heads.file_head(model, resolved, self._head_settings)
-            if self._head_settings or has_sound_pooler_head(resolved)
+            if self._head_settings or has_working_pooler_head(resolved)
             else None
         )
 
@@ -236,4 +236,4 @@ def _refuse_wrong_scores(route: RerankRoute, engine: Engine) -> None:
     else:
         advice = Advice("--source with the original model, safetensors included, supplies what is missing")
     cause = Advice(*(f"{error.evidence}; " for error in route.errors), advice)
-    raise WrongResults("scores", cause)  # type: ignore[arg-type]
+    raise WrongResults("scores", cause)

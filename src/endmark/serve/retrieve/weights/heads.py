@@ -8,7 +8,7 @@ import numpy as np
 from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
 from endmark.formats.gguf import keys
-from endmark.formats.hf.settings import Settings
+from endmark.formats.hf.serving_settings import Settings
 from endmark.locate.loader import LocatedModel
 from endmark.locate.tensors import Safetensors
 from endmark.models.retrievers import HEADS, LOGIT_SCALES, HeadSettings
@@ -30,7 +30,7 @@ def source_head(settings: Settings) -> RerankHead | None:
     if source.pooling:
         if not source.declared or source.declared[0] != "reranker":
             return None
-        if source.prompts.default_text and not source.pooling.includes_prompt and not settings.wraps_in_template:
+        if source.prompts.default_text and not source.pooling.includes_prompt and not settings.applies_chat_template:
             raise SourceError(f"{source.name}: a reranker that leaves its prompt out of the pooling is not supported")
         after, normalizes = layers.after_pooling(source, skip_dense=False)
         return RerankHead(source.pooling.name, [*after, layers.normalized] if normalizes else after)

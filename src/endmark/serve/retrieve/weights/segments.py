@@ -14,7 +14,7 @@ import numpy as np
 from endmark.contract.vocabulary import TokenType
 from endmark.errors import ModelError, WriteError, reason
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.tensors import F32, TensorData
 from endmark.formats.gguf.values import Value, ValueType, int32_array, uint32
 from endmark.locate.loader import LocatedModel
@@ -54,7 +54,7 @@ def segmented_copy(model: LocatedModel) -> Path:
     return target
 
 
-def _doubled_vocabulary(model: LocatedModel) -> list[Edit]:
+def _doubled_vocabulary(model: LocatedModel) -> list[Patch]:
     metadata = model.loaded.metadata
     vocabulary, size = metadata.vocabulary, len(metadata.vocabulary)
     # A space keeps the tokenizer from ever producing one of the new tokens.
@@ -67,4 +67,4 @@ def _doubled_vocabulary(model: LocatedModel) -> list[Edit]:
         values[_SCORES] = Value(ValueType.ARRAY, array("f", scores.data[:size]) * 2, ValueType.FLOAT32)
     if (size_key := f"{metadata.architecture}.vocab_size") in metadata.values:
         values[size_key] = uint32(2 * size)
-    return [Edit(key, value, "") for key, value in values.items()]
+    return [Patch(key, value, "") for key, value in values.items()]

@@ -1,4 +1,4 @@
-"""Edits that give a GGUF its source's tokens, types, merges and scores. Each is empty where the source cannot."""
+"""Patches that give a GGUF its source's tokens, types, merges and scores. Each is empty where the source cannot."""
 
 from array import array
 from collections.abc import Collection, Sequence
@@ -9,10 +9,10 @@ from endmark.contract.merges import merge_order
 from endmark.contract.tokenizer import Tokenizer
 from endmark.contract.vocabulary import TokenType
 from endmark.contract.vocabulary_diff import PADDING
-from endmark.engines.llama_cpp.tokenization import items
+from endmark.engines.llama_cpp.tokenization import array_under
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.edits import set_integers
-from endmark.formats.gguf.metadata import Edit
+from endmark.formats.gguf.key_patches import set_integers
+from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.strings import Strings
 from endmark.formats.gguf.values import Value, ValueType
 from endmark.text import counted
@@ -27,17 +27,17 @@ def _needed(model: ResolvedModel) -> Tokenizer:
     return model.needed.tokenizer or Tokenizer()
 
 
-def _array(key: str, data: object, item_type: ValueType, shown: str) -> Edit:
-    return Edit(key, Value(ValueType.ARRAY, data, item_type), f"{key} = {shown}")
+def _array(key: str, data: object, item_type: ValueType, shown: str) -> Patch:
+    return Patch(key, Value(ValueType.ARRAY, data, item_type), f"{key} = {shown}")
 
 
-def merges(model: ResolvedModel) -> tuple[Edit, ...]:
+def merges(model: ResolvedModel) -> tuple[Patch, ...]:
     if (needed := _needed(model).merges) is None:
         return ()
     return (_array(keys.MERGES, needed, ValueType.STRING, f"the source's {len(needed):,}"),)
 
 
-def scores(model: ResolvedModel) -> tuple[Edit, ...]:
+def scores(model: ResolvedModel) -> tuple[Patch, ...]:
     needed, size = _needed(model), len(model.vocabulary)
     values = array("f", [_LOWEST_SCORE]) * size
     if needed.scores is not None:
@@ -50,12 +50,12 @@ def scores(model: ResolvedModel) -> tuple[Edit, ...]:
     return (_array(keys.SCORES, values, ValueType.FLOAT32, "the source's"),)
 
 
-def charsmap(model: ResolvedModel) -> tuple[Edit, ...]:
+def charsmap(model: ResolvedModel) -> tuple[Patch, ...]:
     table = _needed(model).charsmap
     return (_array(keys.CHARSMAP, array("B", table), ValueType.UINT8, "the source's"),) if table else ()
 
 
-def types(model: ResolvedModel, tokens: Collection[int] | None = None) -> tuple[Edit, ...]:
+def types(model: ResolvedModel, tokens: Collection[int] | None = None) -> tuple[Patch, ...]:
     """For `tokens`, or else for all."""
     source, vocabulary = _needed(model).vocabulary, model.vocabulary
     if source is None or (tokens is None and not _is_complete(model)):
@@ -77,12 +77,12 @@ def _type_in_source(model: ResolvedModel, token: int) -> int:
     if source is None or token not in source:
         is_padding = token not in model.vocabulary or PADDING.fullmatch(model.vocabulary.text(token))
         return TokenType.UNUSED if is_padding else TokenType.USER_DEFINED
-    is_marker = source.type(token) == TokenType.USER_DEFINED and token in _needed(model).markers
-    return TokenType.CONTROL if is_marker else source.type(token)
+    is_turn_token = source.type(token) == TokenType.USER_DEFINED and token in _needed(model).control_tokens
+    return TokenType.CONTROL if is_turn_token else source.type(token)
 
 
-def tokens(model: ResolvedModel, wrong: Collection[int] = (), size: int | None = None) -> tuple[Edit, ...]:
-    """The source's texts at the `wrong` ids and at any new ones. The list is cut or padded to `size`."""
+def tokens(model: ResolvedModel, wrong: Collection[int] = (), size: int | None = None) -> tuple[Patch, ...]:
+    """The source's texts at the `wrong` ids and at any new ones. The list is truncated or padded to `size`."""
     source, old = _needed(model).vocabulary, model.vocabulary
     size = size or model.metadata.embedding_rows or max(len(old), max(wrong, default=-1) + 1)
     if not len(old):
@@ -100,12 +100,12 @@ def tokens(model: ResolvedModel, wrong: Collection[int] = (), size: int | None =
     if len(set(texts)) < len(texts) - texts.count(b""):
         return ()  # The source has one of these texts at another id.
     shown = f"{counted(len(changed), 'token')} from the source" if changed else f"the first {size:,}"
-    edits = [_array(keys.TOKENS, Strings.of(texts), ValueType.STRING, shown)]
+    patches = [_array(keys.TOKENS, Strings.of(texts), ValueType.STRING, shown)]
     if all(0 <= kind < 1 << 31 for kind in kinds):
-        edits.append(set_integers(keys.TOKEN_TYPES, kinds, "to match"))
-    if (old_scores := items(model.metadata, keys.SCORES)) is not None and len(old_scores) != size:
-        edits.append(_array(keys.SCORES, _resized(old_scores, size, _LOWEST_SCORE), ValueType.FLOAT32, "to match"))
-    return tuple(edits)
+        patches.append(set_integers(keys.TOKEN_TYPES, kinds, "to match"))
+    if (old_scores := array_under(model.metadata, keys.SCORES)) is not None and len(old_scores) != size:
+        patches.append(_array(keys.SCORES, _resized(old_scores, size, _LOWEST_SCORE), ValueType.FLOAT32, "to match"))
+    return tuple(patches)
 
 
 def _resized(values: Sequence[_T], size: int, filler: _T) -> list[_T]:

@@ -1,4 +1,4 @@
-"""A real model with each defining fault, cured by `endmark fix`, in real llama-server."""
+"""A real model with each defining fault, repaired by `endmark fix`, in real llama-server."""
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ def test_a_model_that_never_stops(tmp_path):
     assert answer(broken)["finish_reason"] == "length"
     assert run("check", broken).returncode == 1
     assert run("fix", broken, "-o", fixed).returncode == 0
-    cured = answer(fixed)
-    assert (cured["finish_reason"], cured["message"]["content"]) == ("stop", "The capital of France is Paris.")
+    repaired = answer(fixed)
+    assert (repaired["finish_reason"], repaired["message"]["content"]) == ("stop", "The capital of France is Paris.")
 
 
 def test_an_embedder_with_wrong_vectors(tmp_path):

@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from endmark.errors import SourceError
-from endmark.formats.hf.settings import Settings
+from endmark.formats.hf.serving_settings import Settings
 from endmark.formats.template.process import run_worker
 from endmark.text import excerpt
 
@@ -25,7 +25,7 @@ _TRIMS: tuple[Callable[[str], str], ...] = (str, str.strip, str.lstrip, str.rstr
 _CONTENT_PARTS_HINTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 
 
-class Shape(NamedTuple):
+class InputShape(NamedTuple):
     """The messages that one kind of input, such as a query, is turned into."""
 
     roles: tuple[str, ...]
@@ -36,13 +36,13 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Frame:
+class RenderedTemplate:
     """A rendered chat template, with a slot for the text of each role."""
 
     parts: tuple[str, ...]
     """The template's own text at even indexes, and at odd indexes the role whose text goes there."""
     trims: Mapping[str, Callable[[str], str]]
-    keeps_tail: bool
+    restores_suffix: bool
     """`restore_suffix`: whether a truncated input keeps the tokens with which the template ends."""
 
     def filled(self, texts: Mapping[str, str]) -> str:
@@ -68,23 +68,23 @@ class MessageTemplate:
         if "strftime_now" in self._text and "date_string" not in self._variables:
             raise self._unusable("writes the date, so a text's result would change from day to day")
 
-    def frames(self, shapes: Sequence[Shape]) -> dict[Shape, Frame]:
+    def frames(self, shapes: Sequence[InputShape]) -> dict[InputShape, RenderedTemplate]:
         """Render the template for each shape. Raises SourceError if it changes a text other than by trimming it."""
         cases = [(shape, sample) for shape in shapes for sample in (_PLACEHOLDER, *_SAMPLES)]
         outputs = dict(zip(cases, self._rendered([self._context(*case) for case in cases]), strict=True))
         return {shape: self._frame(shape, outputs) for shape in shapes}
 
-    def _frame(self, shape: Shape, outputs: Mapping[tuple[Shape, str], str]) -> Frame:
+    def _frame(self, shape: InputShape, outputs: Mapping[tuple[InputShape, str], str]) -> RenderedTemplate:
         parts = tuple(_PLACEHOLDER_PATTERN.split(outputs[shape, _PLACEHOLDER]))
         if set(parts[1::2]) != set(shape.roles):
             raise self._unusable(f"leaves out or rewrites the text of a message of {' or '.join(shape.roles)}")
         for trims in product(_TRIMS, repeat=len(shape.roles)):
-            frame = Frame(parts, dict(zip(shape.roles, trims, strict=True)), self._keeps_tail)
+            frame = RenderedTemplate(parts, dict(zip(shape.roles, trims, strict=True)), self._keeps_tail)
             if all(frame.filled(_texts(shape, sample)) == outputs[shape, sample] for sample in _SAMPLES):
                 return frame
         raise self._unusable("changes a text in other ways than by trimming it")
 
-    def _context(self, shape: Shape, sample: str) -> dict[str, Any]:
+    def _context(self, shape: InputShape, sample: str) -> dict[str, Any]:
         texts = ({"system": shape.prompt} if shape.prompt else {}) | _texts(shape, sample)
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if self._takes_parts else text}
@@ -105,5 +105,5 @@ class MessageTemplate:
         return SourceError(f"{self._source.name}: the chat template for its inputs {cause}")
 
 
-def _texts(shape: Shape, sample: str) -> dict[str, str]:
+def _texts(shape: InputShape, sample: str) -> dict[str, str]:
     return {role: sample.format(role) for role in shape.roles}

@@ -56,14 +56,14 @@ class Settings:
         return self.config["text_config"][key] or self.config[key]
 
     @property
-    def wraps_in_template(self) -> bool:
+    def applies_chat_template(self) -> bool:
         """Whether inputs go through the chat template. Most embedders inherited theirs, and do not use it."""
         return "message" in self.module_config["modality_config"]
 
     @property
-    def sends_segments(self) -> bool:
+    def sends_token_type_ids(self) -> bool:
         names = self.tokenizer_config["model_input_names"]
-        return not self.wraps_in_template and "token_type_ids" in names.get(list, ["token_type_ids"])
+        return not self.applies_chat_template and "token_type_ids" in names.get(list, ["token_type_ids"])
 
     @property
     def scored_tokens(self) -> tuple[int, ...]:
@@ -75,7 +75,7 @@ class Settings:
                 return tuple(node.require(int) for node in ids)
         return ()
 
-    def unhonoured(self, assumed: Supported) -> Iterator[str]:
+    def unsupported(self, assumed: Supported) -> Iterator[str]:
         """Describe each setting that changes the result, and that `serve` does not apply.
 
         `assumed` has the values of config.json that the engine takes for granted.
@@ -90,7 +90,7 @@ class Settings:
             yield from self._in_transformer()
         prompts = self.source.prompts.named.values()
         specials = [self.source.tokens.texts[token] for token, special in self.source.tokens.added.items() if special]
-        if self.wraps_in_template or any(special in prompt for prompt in prompts for special in specials):
+        if self.applies_chat_template or any(special in prompt for prompt in prompts for special in specials):
             yield from _unsupported(self.tokenizer_config, {"split_special_tokens": (False,)}, others_matter=False)
 
     def _config_of(self, module: Module) -> Node:

@@ -1,1 +1,0 @@
-"""The BOS, EOS and SEP tokens that are added around an input."""

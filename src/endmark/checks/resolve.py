@@ -1,0 +1,62 @@
+"""Works out what a model needs, from all the evidence."""
+
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from importlib import import_module
+from types import ModuleType
+
+from endmark.checks.added_tokens import resolve_added_ids
+from endmark.checks.identified import IdentifiedModel
+from endmark.checks.kind import resolve_kind
+from endmark.checks.model import ResolvedModel
+from endmark.checks.stop.needed import StopTokens, resolve_stops
+from endmark.checks.tokenizer.needed import source_departure
+from endmark.contract.aspects import ASPECTS
+from endmark.contract.values import GENERATORS, NeededContract
+from endmark.formats.gguf.metadata import Patch
+from endmark.formats.loaded_model import LoadedModel
+
+
+def aspect_modules() -> dict[str, ModuleType]:
+    """The module of each group of aspects, in the order of the table."""
+    modules = {aspect.group: import_module(f"endmark.checks.{aspect.group}") for aspect in ASPECTS}
+    return {
+        group: import_module(f"{module.__name__}.rules") if hasattr(module, "__path__") else module
+        for group, module in modules.items()
+    }
+
+
+def resolve(loaded: LoadedModel) -> ResolvedModel:
+    model = (
+        loaded if isinstance(loaded, IdentifiedModel) else _without_unfitting_source(IdentifiedModel(**vars(loaded)))
+    )
+    kind, kind_evidence = resolve_kind(model)
+    prefix = resolve_added_ids(model, kind, "prefix")
+    resolved = ResolvedModel(
+        **{each.name: getattr(model, each.name) for each in fields(IdentifiedModel)},
+        kind=kind,
+        kind_evidence=kind_evidence,
+        prefix=prefix,
+        suffix=resolve_added_ids(model, kind, "suffix"),
+        stops=resolve_stops(model, kind == "chat", prefix.tokens) if kind in GENERATORS else StopTokens(),
+        source_departure=source_departure(model),
+        needed=NeededContract(kind=kind),
+    )
+    values = {name: value for module in aspect_modules().values() for name, value in module.needed(resolved).items()}
+    return replace(resolved, needed=NeededContract(values, kind=kind))
+
+
+def resolve_patched(model: ResolvedModel, patches: Iterable[Patch]) -> ResolvedModel:
+    return resolve(model.patched(patches))
+
+
+def _without_unfitting_source(model: IdentifiedModel) -> IdentifiedModel:
+    """Source files that only lie beside a GGUF never change its kind, and are ignored if they would."""
+    if model.source is None or model.has_named_source or not (declared := model.source.declared):
+        return model
+    alone = replace(model, matched_source=None)
+    if declared[0] == (kind := resolve_kind(alone)[0]):
+        return model
+    cause = f"they describe a model of the kind {declared[0]}, and the GGUF is of the kind {kind}"
+    ignored = f"{cause}; name them with --source if they are its own"
+    return replace(alone, ignored_source=ignored, lies_beside_a_retriever=True)
