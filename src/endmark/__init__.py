@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from endmark.api.diffing import Change, diff
     from endmark.api.exporting import export, for_transformers
     from endmark.api.fixing import fix, undo
-    from endmark.api.repairs import Repair
-    from endmark.api.reports import Report
+    from endmark.api.reports import Repair, Report
     from endmark.checks.findings import Finding, Skipped
     from endmark.contract.values import Contract, Evidence
     from endmark.errors import EndmarkError
@@ -41,12 +40,11 @@ __all__ = [
 # A name is imported when it is first used, so that a command pays only for its own code.
 _MODULES = {
     "endmark.api.checking": ("check", "check_all"),
-    "endmark.api.reports": ("Report",),
+    "endmark.api.reports": ("Report", "Repair"),
     "endmark.api.describing": ("Description", "show"),
     "endmark.api.diffing": ("Change", "diff"),
     "endmark.api.exporting": ("export", "for_transformers"),
     "endmark.api.fixing": ("fix", "undo"),
-    "endmark.api.repairs": ("Repair",),
     "endmark.contract.values": ("Contract", "Evidence"),
     "endmark.errors": ("EndmarkError",),
     "endmark.checks.findings": ("Finding", "Skipped"),

@@ -1,6 +1,7 @@
 """Compares two models."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ from endmark.checks.model import ResolvedModel
 from endmark.checks.preconditions.header import load_failure
 from endmark.checks.resolve import resolve
 from endmark.checks.run import not_verified
+from endmark.checks.template.rules import template_failure
 from endmark.contract.compare import compare
 from endmark.contract.diff import AspectChange, Behaviour, changes_between
-from endmark.contract.values import Origin, SplitTokens, contract_document
+from endmark.contract.values import AppliedContract, Origin, SplitTokens, contract_document
 from endmark.engines.profile import UnknownTokenizer
 from endmark.engines.registry import checked_engines, engines_for
 from endmark.errors import UsageError
@@ -19,6 +21,7 @@ from endmark.formats.gguf.overrides import Overrides
 from endmark.locate.loader import Loader, Name
 from endmark.locate.location import Location
 from endmark.locate.names import find_one
+from endmark.text import excerpt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +66,14 @@ def diff_with_skipped(
     skipped = [Skipped(name, f"nothing could be compared, because {why}") for name, why in failures.items()]
     for name in (name for name in engines if name not in failures):
         behaviours = [_behaviour(model, name) for model in models]
-        values = [contract_document(behaviour.applied.public()) for behaviour in behaviours]
-        for change in (*_loading(models, name), *changes_between(*behaviours)):
+        values = [_json_values(behaviour.applied) for behaviour in behaviours]
+        subjects = [
+            f"{letter}, as it was trained," if each.is_reference else letter
+            for letter, each in zip("AB", behaviours, strict=True)
+        ]
+        for change in (*_failures(models, name), *changes_between(*behaviours)):
             first, second = values[0].get(change.aspect, change.a), values[1].get(change.aspect, change.b)
-            message = f"in {name}, A's {change.field} is {change.a}, and B's is {change.b}"
+            message = f"in {name}, {subjects[0]} {change.a}, and {subjects[1]} {change.b}"
             changes.setdefault(change.aspect, Change(field=change.field, a=first, b=second, message=message))
         # What the models need plays no part here, so only the engine's side can be unknown.
         own = [compare(model.needed, behaviour.applied) for model, behaviour in zip(models, behaviours, strict=True)]
@@ -80,11 +87,19 @@ def _why_not_comparable(models: list[ResolvedModel], engine: str) -> str | None:
     return str(failures[0]) if failures and not is_one_refused else None
 
 
-def _loading(models: list[ResolvedModel], engine: str) -> list[AspectChange]:
-    """Nearly all that keeps a file from loading is among the tokenizer's keys, so it is reported under that field."""
+def _json_values(applied: AppliedContract) -> dict[str, Any]:
+    prompt = f'"{excerpt(applied.prompt)}"' if applied.prompt else "none"
+    return contract_document(applied.public()) | {"rerank.prompt": prompt}
+
+
+def _failures(models: list[ResolvedModel], engine: str) -> Iterator[AspectChange]:
+    """Nearly all that keeps a file from loading is among the tokenizer's keys, so that is the field for it."""
     causes = [load_failure(model, engine) for model in models]
-    words = (f"in a file that does not run, as {cause}" if cause else "in a file that runs" for cause in causes)
-    return [AspectChange("tokenizer.loads", *words)] if causes[0] != causes[1] else []
+    if causes[0] != causes[1]:
+        yield AspectChange("tokenizer.loads", *(f"does not run ({cause})" if cause else "runs" for cause in causes))
+    causes = [template_failure(model, model.compared_with(engine)) for model in models]
+    if causes[0] != causes[1]:
+        yield AspectChange("template.works", *(f"cannot chat ({cause})" if cause else "can chat" for cause in causes))
 
 
 def _behaviour(model: ResolvedModel, engine: str) -> Behaviour:
@@ -93,8 +108,13 @@ def _behaviour(model: ResolvedModel, engine: str) -> Behaviour:
         return Behaviour.of(needed, applied, model.vocabulary)
     # A folder stands for a faultless conversion of it, in which the engine still finds its own further stop tokens.
     stop = sorted({*needed.stop, *applied.stop}.difference(comparison.tokens("stop", "text", "mid-turn")))
-    own_form = ("stop", "prefix.chat", "special_tokens", "infill")
-    meant = {name: known for name in needed.values if name not in own_form and (known := needed.known_or_assumed(name))}
+    # The first four have another type of value on the applied side, and no conversion can have the last.
+    left_as_they_are = ("stop", "prefix.chat", "special_tokens", "infill", "pooling.prompt")
+    meant = {
+        name: known
+        for name in needed.values
+        if name not in left_as_they_are and (known := needed.known_or_assumed(name))
+    }
     applied = applied.updated(
         {**meant, "stop": applied.stops._replace(ids=tuple(stop)), "special_tokens": SplitTokens()}
     )

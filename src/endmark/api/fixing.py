@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.gguf_repairs import fix_gguf, fix_gguf_to, own_file
-from endmark.api.repairs import Repair
-from endmark.api.reports import left_alone
+from endmark.api.reports import Repair, left_alone
 from endmark.checks.sources import source_not_checked
 from endmark.engines.registry import checked_engines
 from endmark.errors import ModelError, UsageError

@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.gguf_repairs import fix_gguf, plan_gguf, repair_of
-from endmark.api.repairs import Repair
-from endmark.api.reports import joined, report_of
+from endmark.api.reports import Repair, joined, report_of
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve
 from endmark.engines.registry import engines_for

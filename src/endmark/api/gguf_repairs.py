@@ -3,8 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from endmark.api.repairs import Repair
-from endmark.api.reports import report_of
+from endmark.api.reports import Repair, report_of
 from endmark.checks.resolve import resolve
 from endmark.engines.registry import DEFAULT, engines_for
 from endmark.errors import InPlaceRefused, OllamaBlob

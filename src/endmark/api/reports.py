@@ -1,8 +1,8 @@
-"""What `check` returns."""
+"""What `check` and `fix` return."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from endmark.checks.findings import Finding, Skipped
@@ -50,3 +50,24 @@ def left_alone(name: str) -> tuple[Skipped, ...]:
     paths = listed(str(Path(name, each)) for each in nested)
     reason = f"each of these holds a model of its own, which was neither checked nor repaired: {paths}"
     return (Skipped("folder", reason),) if nested else ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    """The edits of a repair, and their effect."""
+
+    edits: tuple[str, ...]
+    """Each changed key and its new value, in words."""
+    before: Report
+    after: Report
+    """What `check` says once the edits are made."""
+    output: Path | None = None
+    """The repaired file or folder; None after a dry run."""
+    notes: tuple[str, ...] = ()
+    """What else the user should know."""
+    diff: str = ""
+    """For a source folder, the change to its files."""
+    launch_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    """After a dry run: for each chosen engine that has them, the flags that correct the model without an edit."""
+    engines: tuple[str, ...] = ()
+    """The engines that it is for."""

@@ -31,7 +31,8 @@ class AddedIds(NamedTuple):
 
     def as_need(self, model: IdentifiedModel) -> Known | Unknown:
         known = Known(self.tokens, self.evidence)
-        return known if self.is_verified else model.unverified(known)
+        why = "other evidence contradicts the source" if self.conflict else "the source's tokenizer files do not say"
+        return known if self.is_verified else model.unverified(known, why)
 
 
 def resolve_added_ids(model: IdentifiedModel, kind: Kind, position: Position) -> AddedIds:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from endmark.checks.findings import Problem, Rule, choose_token, note, warning
 from endmark.checks.model import ResolvedModel
 from endmark.checks.stop.needed import source_eos
-from endmark.checks.token_keys import BOS_NAMES, end_of_text_tokens
+from endmark.checks.token_keys import end_of_text_tokens
 from endmark.contract.compare import Comparison
 from endmark.contract.values import Edit, Known, Origin
 from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.engines.registry import PROFILES
 from endmark.formats.gguf import keys
+from endmark.models.special_tokens import BOS_NAMES
 
 EOS_MISMATCH = Rule("""eos-mismatch: The GGUF and its Hugging Face tokenizer name different EOS tokens.
     vLLM takes the tokenizer's, which may be null, and generates past the GGUF's. It is a note where
@@ -46,7 +47,8 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
     theirs = "none" if applied.eos is None else vocabulary.describe(applied.eos)
     evidence = f"the GGUF's EOS is {vocabulary.describe(eos)}, but the Hugging Face tokenizer's is {theirs}"
     if eos in comparison.tokens("stop", "missing"):
-        evidence += f", and {comparison.engine} stops only on {vocabulary.describe_all(applied.stop)}"
+        stops = f"stops only on {vocabulary.describe_all(applied.stop)}" if applied.stop else "has no stop token"
+        evidence += f", and {comparison.engine} {stops}"
         advice = PROFILES[comparison.engine].stop_advice(list(model.needed.stop))
         yield Problem(EOS_MISMATCH, "answers will run past the GGUF's EOS", evidence, advice)
     else:

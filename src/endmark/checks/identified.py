@@ -17,7 +17,7 @@ from endmark.models.vocabularies import KnownVocabulary, recognise
 
 @dataclass(frozen=True, kw_only=True)
 class IdentifiedModel(LoadedModel):
-    lies_beside_a_retriever: bool = False
+    has_adjacent_embedder_files: bool = False
     """Whether the files beside the GGUF describe an embedder or a reranker, though the GGUF is neither."""
 
     @property
@@ -59,7 +59,7 @@ class IdentifiedModel(LoadedModel):
 
     @property
     def may_be_a_retriever(self) -> bool:
-        return self.lies_beside_a_retriever or self.metadata.names.suggest_retriever
+        return self.has_adjacent_embedder_files or self.metadata.names.suggest_retriever
 
     def is_overridden(self, *keys: str) -> bool:
         return any(patch.key in keys for patch in self.overrides)
@@ -75,8 +75,8 @@ class IdentifiedModel(LoadedModel):
         assert self.family is not None
         return Evidence("known family", self.family.name, f"{said} (see {self.family.citation})")
 
-    def unverified(self, assumed: Known | None = None) -> Unknown:
-        """For a need that only a source could state."""
+    def unverified(self, assumed: Known | None = None, why: str = "the source's files do not say") -> Unknown:
+        """For a need that only a source could state. `why` is the reason if there is one."""
         if self.source is None:
             return Unknown("there is no source model to compare with; name it with --source", "source", assumed)
-        return Unknown("the source's files do not settle it", "source", assumed)
+        return Unknown(why, "source", assumed)

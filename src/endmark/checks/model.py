@@ -27,7 +27,7 @@ class ResolvedModel(IdentifiedModel):
     prefix: AddedIds
     suffix: AddedIds
     stops: StopTokens
-    source_departure: Mismatch | None
+    source_tokenizer_mismatch: Mismatch | None
     """Where the source splits text unlike the well-known vocabulary whose tokens it has."""
     needed: NeededContract
 
@@ -53,7 +53,7 @@ class ResolvedModel(IdentifiedModel):
     @property
     def distrusts_source_tokenizer(self) -> bool:
         """Whether an engine is not at fault for giving other ids than the source's tokenizer."""
-        is_outweighed = self.source_departure is not None and follows_known_vocabulary(self)
+        is_outweighed = self.source_tokenizer_mismatch is not None and follows_known_vocabulary(self)
         return is_outweighed or self.ignores_source_tokenizer
 
     def patched(self, patches: Iterable[Patch]) -> IdentifiedModel:

@@ -11,7 +11,7 @@ from endmark.formats.gguf import keys
 
 PAIR_LAYOUT = Rule("""pair-layout: A reranker's query and document are joined with the wrong special tokens.
     BERT needs `CLS A SEP B SEP`, and RoBERTa `BOS A EOS EOS B EOS`. The repair changes the fewest flags and ids that
-    give the layout. Build b5649 of llama.cpp has one fixed layout, so there it takes a newer build.""")
+    give the layout. Build b5649 of llama.cpp has one fixed layout, which no key changes.""")
 
 
 def needed(model: ResolvedModel) -> dict[str, object]:

@@ -61,7 +61,8 @@ def _needed_pooling(model: ResolvedModel) -> AspectValue:
     if model.family and model.family.pooling:
         return Known(model.family.pooling, (model.family_evidence(f"pools by {model.family.pooling}"),))
     pooling = None if metadata.pooling == "rank" else metadata.pooling
-    return model.unverified(Known(pooling, (model.key_evidence(key, f"is {pooling or 'none'}"),)))
+    assumed = Known(pooling, (model.key_evidence(key, f"is {pooling or 'none'}"),))
+    return model.unverified(assumed, "the source has no Pooling module in a modules.json")
 
 
 def _needed_dense_layers(model: ResolvedModel) -> AspectValue:
@@ -124,6 +125,6 @@ def check_header(model: ResolvedModel, comparison: Comparison, vocab: LlamaVocab
     elif model.is_hf_folder:
         yield note(POOLING_MISSING, "the GGUF will name no pooling", "modules.json lists no Pooling module", choose)
     else:
-        evidence = f"{key} names no pooling for vectors, and nothing says which the model was trained with"
-        advice = Advice(f"{NAME_THE_SOURCE}, or ", choose)
+        evidence = f"{key} names no pooling that gives vectors, and nothing says which the model was trained with"
+        advice = choose if model.has_named_source else Advice(f"{NAME_THE_SOURCE}, or ", choose)
         yield warning(POOLING_MISSING, "requests for one vector per input will fail", evidence, advice)

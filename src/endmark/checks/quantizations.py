@@ -35,8 +35,8 @@ def disagreements(files: Mapping[str, Behaviour], has_source: bool) -> Iterator[
         rival = max(filter(first.__ne__, groups), key=lambda other: len(groups[other]), default=None)
         if rival is not None and len(groups[rival]) >= len(names):
             changes = changes_between(files[first], files[rival])
-            clauses = (f"its {change.field} is {change.a} and not {change.b}" for change in changes)
+            clauses = (f"{change.field}: this file {change.a}, and that one {change.b}" for change in changes)
             summary = "this file will not behave like another of the same model"
-            evidence = f"unlike {rival}, {'; '.join(clauses)}"
+            evidence = f"it differs from {rival} in {'; '.join(clauses)}"
             finding = warning(QUANTIZATIONS_DISAGREE, summary, evidence, advice).finding([DEFAULT])
             yield from ((name, finding) for name in names)

@@ -37,7 +37,7 @@ _MEANINGLESS = "scores will be meaningless"
 def needed(model: ResolvedModel) -> dict[str, object]:
     prompt, is_bert = needed_prompt(model), model.metadata.architecture in NEWEST.pooler_heads
     return {
-        "rerank.prompt": prompt,
+        "rerank.prompt": prompt if prompt.value or model.metadata.text(keys.RERANK_PROMPT) else NOT_APPLICABLE,
         "rerank.answers": _needed_answers(model) if prompt.value else NOT_APPLICABLE,
         "rerank.head": _needed_bert_head(model) if is_bert else HeadLayers(layers=1),
         "rerank.segment_ids": True if is_bert and needs_segment_ids(model) else NOT_APPLICABLE,

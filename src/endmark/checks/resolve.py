@@ -10,7 +10,7 @@ from endmark.checks.identified import IdentifiedModel
 from endmark.checks.kind import resolve_kind
 from endmark.checks.model import ResolvedModel
 from endmark.checks.stop.needed import StopTokens, resolve_stops
-from endmark.checks.tokenizer.needed import source_departure
+from endmark.checks.tokenizer.needed import source_tokenizer_mismatch
 from endmark.contract.aspects import ASPECTS
 from endmark.contract.values import GENERATORS, NeededContract
 from endmark.formats.gguf.metadata import Patch
@@ -39,7 +39,7 @@ def resolve(loaded: LoadedModel) -> ResolvedModel:
         prefix=prefix,
         suffix=resolve_added_ids(model, kind, "suffix"),
         stops=resolve_stops(model, kind == "chat", prefix.tokens) if kind in GENERATORS else StopTokens(),
-        source_departure=source_departure(model),
+        source_tokenizer_mismatch=source_tokenizer_mismatch(model),
         needed=NeededContract(kind=kind),
     )
     values = {name: value for module in aspect_modules().values() for name, value in module.needed(resolved).items()}
@@ -59,4 +59,4 @@ def _without_unfitting_source(model: IdentifiedModel) -> IdentifiedModel:
         return model
     cause = f"they describe a model of the kind {declared[0]}, and the GGUF is of the kind {kind}"
     ignored = f"{cause}; name them with --source if they are its own"
-    return replace(alone, ignored_source=ignored, lies_beside_a_retriever=True)
+    return replace(alone, ignored_source=ignored, has_adjacent_embedder_files=True)

@@ -92,7 +92,7 @@ def not_verified(comparisons: list[Comparison], of_engine_only: bool = False) ->
     for comparison in comparisons:
         lacks_source = {aspect for aspect, why in comparison.not_compared if why.check == "source"}
         for aspect, why in comparison.not_compared:
-            # What the engine does is beside the point while the need is unknown too.
+            # Where the source is lacking too, the engine's own reason is left out, so that the aspect is listed once.
             is_listed = (
                 why is comparison.applied[aspect.name] if of_engine_only else why.check or aspect not in lacks_source
             )

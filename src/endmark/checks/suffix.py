@@ -102,7 +102,7 @@ def _appended_to_prompts(model: ResolvedModel, comparison: Comparison) -> Iterat
         yield Problem(
             SUFFIX_UNWANTED,
             "the model will see every prompt as already ended",
-            f"{keys.ADD_EOS} is in force, so {appended} to each prompt",
+            f"{keys.ADD_EOS} is true, so {appended} to each prompt",
             CONVERT_AGAIN,
             edit=Edit("suffix", ()),
             only_if_chosen=applied.leaves_chats_to_template,

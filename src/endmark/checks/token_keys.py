@@ -7,14 +7,9 @@ from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.key_patches import remove, set_token
 from endmark.formats.gguf.metadata import Patch
+from endmark.models.special_tokens import BOS_NAMES, MASK_NAMES, SEP_NAMES, UNKNOWN_NAMES
 
-BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
-_NAMES = {
-    keys.BOS: BOS_NAMES,
-    keys.SEP: ("[SEP]", "</s>"),
-    keys.UNK: ("[UNK]", "<unk>"),
-    keys.MASK: ("[MASK]", "<mask>"),
-}
+_NAMES = {keys.BOS: BOS_NAMES, keys.SEP: SEP_NAMES, keys.UNK: UNKNOWN_NAMES, keys.MASK: MASK_NAMES}
 _ROLES = {keys.BOS: "bos", keys.EOS: "eos", keys.SEP: "sep", keys.UNK: "unk", keys.PAD: "pad", keys.MASK: "mask"}
 
 

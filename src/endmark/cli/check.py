@@ -16,7 +16,11 @@ def configure(parser: ArgumentParser) -> None:
     options.add_model(parser, many=True)
     options.add_engines(parser)
     options.add_format(parser, "sarif", "github")
-    parser.add_argument("--installed", action="store_true", help="also the hub, llama.cpp, LM Studio and Ollama caches")
+    parser.add_argument(
+        "--installed",
+        action="store_true",
+        help="also check every model in the hub, llama.cpp, LM Studio and Ollama caches",
+    )
     parser.add_argument(
         "--fail-on", choices=(*SEVERITIES, "never"), default="error", help="the least severity that exits with 1"
     )

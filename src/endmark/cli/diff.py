@@ -10,12 +10,16 @@ from endmark.cli.report import documents, terminal
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help=options.MODEL_HELP)
-    parser.add_argument("b", metavar="B", help="another")
+    parser.add_argument("b", metavar="B", help="the model to compare with A")
     parser.add_argument(
-        "--engine", metavar="E", type=options.engine, help="by default llama.cpp, or those that run two source folders"
+        "--engine",
+        metavar="E",
+        type=options.engine,
+        help="by default llama.cpp; for two folders, vllm, transformers, mlx-lm and sglang",
     )
     options.add_evidence(parser)
     options.add_format(parser)
+    parser.epilog = "exit status: 0 no difference; 1 the models differ; 2 the input or the call is unusable"
 
 
 def run(arguments: Namespace) -> int:

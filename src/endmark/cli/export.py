@@ -1,4 +1,4 @@
-"""Write Hugging Face files that have a GGUF's tokenizer, chat template and stop tokens, for vLLM and transformers."""
+"""Write Hugging Face files that have a GGUF's stop tokens, BOS, EOS and pooling, for vLLM and transformers."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -9,7 +9,7 @@ from endmark.text import printable
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.add_model(parser)
+    options.add_model(parser, help_text="a GGUF: a file, org/repo[:QUANT], org/repo/file.gguf or a URL")
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--force", action="store_true", help="overwrite files in DIR")
 

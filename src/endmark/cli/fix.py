@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.fixing import fix, fix_found
-from endmark.api.repairs import Repair
-from endmark.api.reports import left_alone
+from endmark.api.reports import Repair, left_alone
 from endmark.checks.sources import source_not_checked
 from endmark.cli import advice, options
 from endmark.cli.engine_options import add_engine_options
@@ -34,7 +33,9 @@ def configure(parser: ArgumentParser) -> None:
     where.add_argument("-o", "--output", metavar="OUT", help="write the repaired file or folder here")
     where.add_argument("--in-place", action="store_true", help="repair the file, or a folder's files, with undo")
     parser.add_argument(
-        "--force", action="store_true", help="overwrite OUT if it exists; take OTHER though its name differs"
+        "--force",
+        action="store_true",
+        help="overwrite OUT if it exists; accept --from even if its general.name differs",
     )
     parser.add_argument("--verify", action="store_true", help="run the model before and after, as verify does")
     add_engine_options(parser, upstream=False)

@@ -12,9 +12,9 @@ from endmark.text import excerpt
 MODEL_HELP = "a GGUF file, a folder, org/repo[:QUANT], org/repo/file.gguf, a URL or ollama:NAME"
 
 
-def add_model(parser: ArgumentParser, many: bool = False) -> None:
+def add_model(parser: ArgumentParser, many: bool = False, help_text: str = MODEL_HELP) -> None:
     """MODEL, and the options that say how to read it."""
-    parser.add_argument("model", metavar="MODEL", nargs="*" if many else None, help=MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", nargs="*" if many else None, help=help_text)
     add_evidence(parser)
 
 
@@ -44,7 +44,7 @@ def engine(name: str) -> str:
 
 def add_engines(parser: ArgumentParser) -> None:
     names = ", ".join([*PROFILES, *APPS])
-    help_text = f"an engine or app that must be right, by default the first of: {names}; or all; may be repeated"
+    help_text = f"the engine to check for (for a GGUF, llama.cpp by default): {names}, or all; may be repeated"
     parser.add_argument("--engine", metavar="E", type=engine, action="append", default=[], help=help_text)
 
 

@@ -16,13 +16,13 @@ from endmark.contract.values import (
     NeededContract,
 )
 
-How: TypeAlias = Literal["missing", "unwanted", "wrong", "doubled", "split", "lost"] | HarmfulStop
+DifferenceKind: TypeAlias = Literal["missing", "unwanted", "wrong", "doubled", "split", "lost"] | HarmfulStop
 
 
 class Difference(NamedTuple):
     aspect: str
     """A name from the table, or a part of one, such as `tokenizer.merges`."""
-    how: How
+    how: DifferenceKind
     needed: Any
     applied: Any
     tokens: Ids = ()
@@ -42,7 +42,7 @@ class Difference(NamedTuple):
 def _unequal(aspect: str, needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     wanted, actual = needed.get(aspect), applied.get(aspect)
     if wanted != actual:
-        how: How = "unwanted" if _is_empty(wanted) else "missing" if _is_empty(actual) else "wrong"
+        how: DifferenceKind = "unwanted" if _is_empty(wanted) else "missing" if _is_empty(actual) else "wrong"
         yield Difference(aspect, how, wanted, actual)
 
 
@@ -127,7 +127,7 @@ def _starts_with(tokens: Ids, start: Ids) -> bool:
     return tokens[: len(start)] == start
 
 
-def _at_least(aspect: str, needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
+def _missing_if_less(aspect: str, needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
     """For a count, or for a feature that does no harm where it is not needed."""
     if applied.get(aspect) < needed.get(aspect):
         yield Difference(aspect, "missing", needed.get(aspect), applied.get(aspect))
@@ -171,11 +171,11 @@ ASPECTS = [
     Aspect("rerank.head", "the classifier head", _RERANKERS, _head),
     Aspect("rerank.prompt", "the reranking prompt", _RERANKERS, diff_field="template"),
     Aspect("rerank.answers", "the order of yes and no", _RERANKERS),
-    Aspect("rerank.segment_ids", "the segment ids", _RERANKERS, _at_least),
+    Aspect("rerank.segment_ids", "the segment ids", _RERANKERS, _missing_if_less),
     Aspect("pooling", "the pooling", (*_EMBEDDERS, *_RERANKERS)),
     Aspect("pooling.refuses_chat", "whether chat requests are accepted", GENERATORS),
     Aspect("pooling.prompt", "whether a prompt's tokens are pooled", _EMBEDDERS),
-    Aspect("pooling.dense", "the dense layers", _EMBEDDERS, _at_least),
-    Aspect("pooling.attention", "bidirectional attention", _ALL, _at_least),
+    Aspect("pooling.dense", "the dense layers", _EMBEDDERS, _missing_if_less),
+    Aspect("pooling.attention", "bidirectional attention", _ALL, _missing_if_less),
     Aspect("infill", "the fill-in-the-middle tokens", GENERATORS, _infill, diff_field="tokenizer"),
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from endmark.contract.aspects import ASPECTS, Aspect, Difference, How
+from endmark.contract.aspects import ASPECTS, Aspect, Difference, DifferenceKind
 from endmark.contract.values import NOT_APPLICABLE, AppliedContract, NeededContract, Unknown
 
 
@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
     def engine(self) -> str:
         return self.applied.engine
 
-    def of(self, aspect: str, *hows: How) -> list[Difference]:
+    def of(self, aspect: str, *hows: DifferenceKind) -> list[Difference]:
         return [found for found in self.differences if found.aspect == aspect and (not hows or found.how in hows)]
 
     def without(self, aspects: Collection[str]) -> "Comparison":
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
         )
         return self._replace(differences=tuple(kept))
 
-    def tokens(self, aspect: str, *hows: How) -> list[int]:
+    def tokens(self, aspect: str, *hows: DifferenceKind) -> list[int]:
         return [token for found in self.of(aspect, *hows) for token in found.tokens]
 
 

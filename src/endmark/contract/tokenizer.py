@@ -94,10 +94,10 @@ class Mismatch(NamedTuple):
         return f'"{excerpt(shown)}"'
 
     def in_words(self, pieces: Pieces) -> str:
-        """A phrase for the tokenizer that gives `pieces`."""
+        """What the tokenizer that gives `pieces` does, as the rest of a sentence."""
         if self.part in _ABOUT_A_VALUE:
-            return f"one in which {excerpt(self.text)} is {self.quoted(pieces)}"
-        return f'one that takes "{excerpt(self.text)}" as {self.quoted(pieces)}'
+            return f"has {self.quoted(pieces)} for {excerpt(self.text)}"
+        return f'tokenizes "{excerpt(self.text)}" as {self.quoted(pieces)}'
 
 
 @lru_cache(maxsize=4)
@@ -106,7 +106,7 @@ def _mismatches(needed: Tokenizer, applied: Tokenizer) -> tuple[Mismatch, ...]:
         # llama.cpp has no Unigram that falls back on bytes, so the converter writes such a model as BPE.
         has_bytes = needed.vocabulary is not None and needed.vocabulary.holds("<0x00>")
         is_nearest = (needed.kind, applied.kind) == (UNIGRAM, SENTENCEPIECE) and has_bytes
-        return (Mismatch("kind", "the kind", (needed.kind,), (applied.kind,), is_slight=is_nearest),)
+        return (Mismatch("kind", "the tokenizer type", (needed.kind,), (applied.kind,), is_slight=is_nearest),)
     return (*_tokens(needed, applied), *_pieces(needed, applied), *_settings(needed, applied))
 
 

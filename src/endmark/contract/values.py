@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 from endmark.contract.template import Template
 from endmark.contract.tokenizer import Tokenizer
+from endmark.text import counted
 
 Kind: TypeAlias = Literal["chat", "base", "embedding", "reranker"]
 Ids: TypeAlias = tuple[int, ...]
@@ -83,7 +84,7 @@ class NotApplicable(Enum):
 NOT_APPLICABLE = NotApplicable.NOT_APPLICABLE
 """The model has no such need, or the engine has no such feature."""
 AspectValue: TypeAlias = Known | Unknown | NotApplicable
-_NOT_STATED = Unknown("endmark has no information on what the engine does here")
+_NOT_STATED = Unknown("endmark's profile of the engine does not cover that")
 
 
 class NeededStops(NamedTuple):
@@ -103,7 +104,7 @@ class AppliedStops(NamedTuple):
 
     ids: Ids = ()
     by_chance: frozenset[int] = frozenset()
-    """Those of `ids` that may or may not stop generation."""
+    """Those of `ids` that may or may not stop generation, as when hash order decides."""
     by_name: frozenset[int] = frozenset()
     """Those that the engine recognises by their text, whatever the keys say."""
     by_key: Mapping[str, int] = {}
@@ -113,8 +114,8 @@ class AppliedStops(NamedTuple):
     strings: tuple[str, ...] = ()
     suppressed: frozenset[int] = frozenset()
     """Tokens that the engine never lets the model choose."""
-    has_one_key: bool = False
-    """Whether the converter's usual keys can give this engine only one stop token, the EOS."""
+    reads_only_eos_key: bool = False
+    """Whether, of the keys that the converter writes, the engine reads only `eos_token_id`."""
 
     @property
     def certain(self) -> frozenset[int]:
@@ -149,8 +150,14 @@ class HeadLayers(NamedTuple):
     """The value of `rerank.head`: the linear layers that give a reranker's score."""
 
     layers: int
+    """As a need, it is the least number."""
     activation: str | None = None
     """The function between two layers, if it is known."""
+
+    def __str__(self) -> str:
+        return counted(self.layers, "layer") + (
+            f" with {self.activation}" if self.activation and self.layers > 1 else ""
+        )
 
 
 class Origin(Enum):

@@ -28,7 +28,9 @@ def read_hf_files(
 ) -> EngineView:
     """`stops` is given the source and its tokenizer's EOS."""
     if model.matched_source is None or (source := model.source) is None:
-        raise CannotPredict("the engine reads Hugging Face files and not the GGUF's keys; name them with --source")
+        raise CannotPredict(
+            "the engine reads Hugging Face files and not the GGUF's keys; name those files with --source"
+        )
     added, templates, eos_text = source.added_tokens, source.chat_templates, source.tokens.text_of("eos")
     eos = source.tokens.ids.get(eos_text or "", model.matched_source.by_text(eos_text))
     pair = (item if isinstance(item, str) else item.id for item in added.pair or ())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from endmark.contract.values import ChatPrefix, Kind, Known, Unknown
 from endmark.engines.chat_templates import gguf_template
 from endmark.engines.llama_cpp.profiles import read
+from endmark.engines.llama_cpp.tokenization import SENTENCEPIECE_BY_MERGES
 from endmark.engines.profile import EngineView, Profile
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.key_patches import set_text
@@ -12,6 +13,7 @@ from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
 from endmark.formats.template.chats import ONE_TURN, SEVERAL_TURNS, SYSTEM, WITH_SYSTEM
 from endmark.formats.template.probes import Rendering
+from endmark.models.architectures import GEMMA4
 
 # `OllamaEngineRequired` in fs/ggml/ggml.go, without the encoders.
 _GO_RUNNER = (
@@ -19,32 +21,35 @@ _GO_RUNNER = (
     *("laguna", "lfm2", "llama4", "mistral3", "mllama", "nemotron_h", "nemotron_h_moe", "olmo3", "qwen25vl"),
     *("qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "qwen3vl", "qwen3vlmoe"),
 )
-_GEMMA_END_OF_TURN = 106
+# That runner also stops on the EOT key of these architectures, or else on this id.
+_DEFAULT_EOT = {"gemma3": 106, GEMMA4: 106}
+# `tokenizerAddsBOS` in llm/llama_server.go: the starts of the architectures and `pre` values that always add BOS.
+_ALWAYS_ADD_BOS = (GEMMA4, "lfm2")
 
 
 def _read(model: LoadedModel, kind: Kind) -> EngineView:
     metadata, manifest = model.metadata, model.manifest
-    if metadata.architecture == "gemma4":
+    if metadata.architecture == GEMMA4:
         # Ollama's own files of Gemma 4 call their tokenizer "llama", which it corrects as it loads them.
-        metadata = metadata.edited([set_text(keys.TOKENIZER_MODEL, "gemma4")])
+        metadata = metadata.edited([set_text(keys.TOKENIZER_MODEL, SENTENCEPIECE_BY_MERGES)])
     view, vocabulary = read(replace(model, metadata=metadata), kind, is_server=False), metadata.vocabulary
     stops, prefix = view.applied.stops, view.applied.prefix
     ids = set(stops.ids)
     if metadata.architecture in _GO_RUNNER:
         ids &= _go_runner_stops(metadata)  # A token counts only if it stops both runners.
-        view, stops = view._replace(stop_list_key=keys.EOS_LIST), stops._replace(has_one_key=True)
+        view, stops = view._replace(stop_list_key=keys.EOS_LIST), stops._replace(reads_only_eos_key=True)
         if manifest or metadata.values.get(keys.TOKENIZER_MODEL) != model.metadata.values.get(keys.TOKENIZER_MODEL):
             # The files in Ollama's library count on that tokenizer, whatever their keys say.
             reason = (
                 "Ollama may run this architecture with a tokenizer of its own; to check the keys: --engine llama.cpp"
             )
             view = view.updated({"tokenizer": Unknown(reason)})
-    # 0.24 matches `stop` parameters against the text of special tokens too.
+    # Ollama 0.24 matches `stop` parameters against the text of special tokens too.
     strings = tuple(filter(None, manifest.stop_strings)) if manifest else ()
     by_string = frozenset(token for token in vocabulary.find_all(strings) if not vocabulary.is_plain_text(token)) - ids
-    # `tokenizerAddsBOS` in llm/llama_server.go. It does not matter where the GGUF's template is not used.
+    # Ollama strips a chat template's BOS only if it knows that the tokenizer adds one.
     names = (metadata.architecture, metadata.text(keys.PRE_TOKENIZER))
-    strips = metadata.flag(keys.ADD_BOS) or any(name.startswith(("gemma4", "lfm2")) for name in names)
+    strips = metadata.flag(keys.ADD_BOS) or any(name.startswith(_ALWAYS_ADD_BOS) for name in names)
     return view.updated(
         {
             "stop": stops._replace(ids=tuple(sorted(ids | by_string)), by_string=by_string, strings=strings),
@@ -90,8 +95,8 @@ def _has_default_system(rendering: Rendering) -> bool:
 
 
 def _go_runner_stops(metadata: Metadata) -> set[int | None]:
-    is_gemma = metadata.architecture in ("gemma3", "gemma4")
-    end_of_turn = [metadata.token(keys.EOT) or _GEMMA_END_OF_TURN] if is_gemma else []
+    default = _DEFAULT_EOT.get(metadata.architecture)
+    end_of_turn = [metadata.token(keys.EOT) or default] if default else []
     return {metadata.token(keys.EOS), *metadata.integers(keys.EOS_LIST), *end_of_turn}
 
 

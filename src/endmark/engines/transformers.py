@@ -14,11 +14,13 @@ from endmark.engines.profile import CannotPredict, EngineView, Profile
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
+from endmark.models.architectures import GEMMA4
 
 _TOKENIZER_TYPES = ("llama", "gpt2", "t5", "gemma4")
 _ID_KEYS = (keys.BOS, keys.EOS, keys.UNK, keys.PAD)
 _IN_BYTE_ALPHABET = re.compile("[!-~¡-¬®-Ń]*")
-_GEMMA4_STOP = (1, 50, 106)
+# Stop tokens that it sets whatever the keys say.
+_FIXED_STOPS = {GEMMA4: (1, 50, 106)}
 
 
 def _read(model: LoadedModel, kind: Kind) -> EngineView:
@@ -43,12 +45,12 @@ def read_gguf(model: LoadedModel, kind: Kind) -> EngineView:
     add_bos = tokenizer_type != "gemma4" and (tokenizer_type == "llama" if stated_bos is None else stated_bos)
     add_eos = (tokenizer_type == "t5" and stated_bos is None) if stated_eos is None else stated_eos
     by_key = {} if eos is None else {keys.EOS: eos}
-    stop = _GEMMA4_STOP if metadata.architecture == "gemma4" else tuple(by_key.values())
+    stop = _FIXED_STOPS.get(metadata.architecture, tuple(by_key.values()))
     values = HF_TOKENIZER | {
         "tokenizer": _tokenizer(metadata),
         "template": gguf_template(model, model.own_rendering, ()),
         "eos": eos,
-        "stop": AppliedStops(stop, by_key=by_key, has_one_key=True),
+        "stop": AppliedStops(stop, by_key=by_key, reads_only_eos_key=True),
         "special_tokens": SplitTokens(always=_lost_tokens(metadata.vocabulary) if tokenizer_type == "gpt2" else ()),
         "prefix": (bos,) if add_bos and bos is not None else (),
         "suffix": (eos,) if add_eos and eos is not None else (),
@@ -63,7 +65,7 @@ def _tokenizer(metadata: Metadata) -> Unknown:
     is_byte_level = metadata.text(keys.TOKENIZER_MODEL) == "gpt2" and metadata.vocabulary.holds("Ġ")
     if is_byte_level and (merges := array_under(metadata, keys.MERGES)) is not None:
         return Unknown(
-            f"{reason}, so only the merges were compared", assumed=Known(Tokenizer(kind=BYTE_LEVEL, merges=merges))
+            f"{reason} (only the merges were compared)", assumed=Known(Tokenizer(kind=BYTE_LEVEL, merges=merges))
         )
     return Unknown(reason)
 

@@ -10,8 +10,8 @@ from math import prod
 from typing import Any
 
 from endmark.errors import EndmarkError, ModelError, SourceError
+from endmark.formats.gguf.header import F32, Tensor, TensorData
 from endmark.formats.gguf.reader import read_header
-from endmark.formats.gguf.tensors import F32, Tensor, TensorData
 from endmark.formats.hf.files import Files, read_json
 from endmark.locate.hub import Repository
 from endmark.locate.hub_models import HubPart, RepositoryWithoutVocabulary

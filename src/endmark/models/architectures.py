@@ -1,5 +1,6 @@
 """Groups of architectures, by the names that `general.architecture` gives them."""
 
+GEMMA4 = "gemma4"
 BERT_ARCHITECTURES = ("bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2", "jina-bert-v3")
 ENCODER_ARCHITECTURES = (
     *BERT_ARCHITECTURES,

@@ -5,6 +5,10 @@ import re
 REASONING_END = "</think>"
 CHATML_TURN_START = "<|im_start|>"
 WORDPIECE_UNKNOWN = "[UNK]"
+BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")
+SEP_NAMES = ("[SEP]", "</s>")
+UNKNOWN_NAMES = (WORDPIECE_UNKNOWN, "<unk>")
+MASK_NAMES = ("[MASK]", "<mask>")
 
 _PARSED_TAG = re.compile(r"think|thought|reason|tool|function|answer|response", re.IGNORECASE)
 # gpt-oss writes <|channel|> and <|message|> before each part of its reply.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve_patched
-from endmark.checks.stop.rules import end_of_answer, runs_past_every_answer
+from endmark.checks.stop.rules import answers_never_stop, end_of_answer
 from endmark.checks.template.rules import template_defects
 from endmark.contract.values import Edit, Origin
 from endmark.engines.profile import EngineView
@@ -45,7 +45,7 @@ def _working_templates(model: ResolvedModel, view: EngineView, templates: Mappin
 
 
 def _lenient_templates(model: ResolvedModel) -> Patches:
-    """Only if the prelude repairs every mishandled chat, and leaves every other chat as it was."""
+    """Only if the Jinja that `--lenient` prepends repairs every mishandled chat, and changes no other."""
     before = model.own_rendering
     assert before is not None
     patches = changes(
@@ -62,13 +62,13 @@ def _folder_patches(model: ResolvedModel, view: EngineView, edit: Edit) -> Patch
     assert source is not None
     is_converted, eos_ids = view.applied.origin is Origin.CONVERTED_GGUF, source.eos_ids
     match edit.aspect, edit.action:
-        case "stop", "add" if is_converted or (eos_ids.adapts is not None and eos_ids.generation is None):
+        case "stop", "add" if is_converted or (eos_ids.adapter_base is not None and eos_ids.generation is None):
             # The converter, and an adapter without a generation config, go by the tokenizer's EOS alone.
             end = end_of_answer(model)
             if (
                 end is None
                 or end in model.needed.suffix
-                or not runs_past_every_answer(model, model.compared_with(view.name))
+                or not answers_never_stop(model, model.compared_with(view.name))
             ):
                 return ()
             shown = f"the tokenizer's eos_token = {describe([end])}"
@@ -83,7 +83,7 @@ def _folder_patches(model: ResolvedModel, view: EngineView, edit: Edit) -> Patch
             return (EosIdsPatch(shown, shown, dropped=(edit.value,)),)
         case "template", "add" if "default" in edit.value:
             file = source.folder + "tokenizer_config.json"
-            return (TemplateInFile(file, f"{file}: a copy of that chat template", edit.value["default"]),)
+            return (TemplateInFile(file, f"{file}: copy the processor's chat template into it", edit.value["default"]),)
     return ()
 
 

@@ -108,7 +108,7 @@ def test_quantizations_that_disagree(tmp_path):
     assert [(name, finding.rule) for name, finding in findings] == [
         (str(tmp_path / "Q8.gguf"), "quantizations-disagree")
     ]
-    assert "its prefix is <|endoftext|> (259) and not nothing" in findings[0][1].message
+    assert "prefix: this file gets <|endoftext|> (259) before an input, and that" in findings[0][1].message
 
 
 def test_a_source_that_was_given_is_not_asked_for(bench, tmp_path):

@@ -1,5 +1,6 @@
 """What could not be compared is said, once."""
 
+import pytest
 from gguf import GGUFValueType as T
 
 import endmark
@@ -51,6 +52,31 @@ def test_diff_shows_a_rerankers_head(bench):
     without_pooler = {name: shape for name, shape in HEAD.items() if name != "cls.weight"}
     files = (bench.file(bert(pooling=4, tensors=tensors)) for tensors in (HEAD, without_pooler))
     assert [change.field for change in endmark.diff(*files)] == ["rerank"]
+
+
+def test_diff_shows_a_template_that_fails(bench):
+    (change,) = endmark.diff(bench.file(healthy_chat(template="{% if")), bench.file(healthy_chat()))
+    assert (change.field, "does not parse" in change.a, change.b) == ("template", True, "can chat")
+
+
+def test_one_pooling_key_is_one_difference(bench):
+    changes = endmark.diff(bench.file(healthy_chat()), bench.file(healthy_chat(pooling=1)), engine="ollama")
+    assert [(change.a, change.b) for change in changes if change.field == "pooling"] == [(None, "mean")]
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "ollama"])
+def test_a_healthy_reranker_and_its_source_are_the_same(bench, engine):
+    model = Model(
+        tokenizer="bert",
+        arch="modern-bert",
+        pooling=4,
+        tensors=HEAD,
+        add_eos=True,
+        add_sep=False,
+    )
+    config = {"config.json": {"model_type": "modernbert", "architectures": ["ModernBertForSequenceClassification"]}}
+    source = bench.source(model, single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B [SEP]", files=config)
+    assert endmark.diff(bench.file(model), source, engine=engine) == []
 
 
 def test_the_order_of_a_yes_no_head(bench):

@@ -23,7 +23,7 @@ from endmark.formats.gguf import keys
 
 def read(model, kind):
     eos = model.metadata.token(keys.EOS)
-    stops = AppliedStops((eos,), has_one_key=True)
+    stops = AppliedStops((eos,), reads_only_eos_key=True)
     return EngineView(AppliedContract({"stop": stops, "eos": eos}), id_keys=(keys.EOS,))
 
 PROFILE = Profile(name="made-up", read=read)

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endmark.errors import ModelError
+from endmark.formats.gguf.header import Tensor
 from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.reader import read_header
 from endmark.formats.gguf.strings import read_strings
-from endmark.formats.gguf.tensors import Tensor
 from endmark.formats.gguf.values import ValueType, uint32
 from endmark.formats.gguf.writer import encode_header
 from support.headers import finish, never_stops, read_tensors, read_values

@@ -126,7 +126,7 @@ def _aborting_flags(model: ResolvedModel, vocab: LlamaVocab) -> Iterator[Problem
         yield Problem(
             FLAG_ABORTS,
             ABORTS,
-            f"{key} names no token, but {'WordPiece always adds it' if always else f'{flag} is in force'}",
+            f"{key} names no token, but {'WordPiece always adds it' if always else f'{flag} is true'}",
             choose_token(key),
             patches=cleared if is_unwanted and not always and after and flag not in after.flags else refill(model, key),
             explains=("prefix",) if key == keys.BOS and flag in vocab.flags else (),
@@ -141,7 +141,7 @@ def _absent_causal_key(model: ResolvedModel, vocab: LlamaVocab) -> Iterator[Prob
             TOKENIZER_ATTENTION,
             WILL_NOT_LOAD
             if vocab.build.needs_causal_key
-            else "older builds such as b5649 refuse the file, though it runs",
+            else "the file runs, but lacks a key that b5649 and older builds need,",
             f"{excerpt(key)} is absent",
             patches=(set_flag(key, False),),
             severity="error" if vocab.build.needs_causal_key else "warning",

@@ -34,7 +34,7 @@ def check_model(model: ResolvedModel) -> Iterator[Problem]:
     elif contradiction:
         summary = "the source's tokenizer is damaged, so the GGUF's was not compared with it"
         yield warning(SOURCE_TOKENIZER, summary, f"its {contradiction}", f"in the source, {_RESTORE}")
-    if (example := model.source_departure) and (known := model.known_vocabulary):
+    if (example := model.source_tokenizer_mismatch) and (known := model.known_vocabulary):
         usual, theirs = map(example.quoted, (example.applied, example.needed))
         evidence = (
             f'the source splits "{excerpt(example.text)}" as {theirs}, but {known.name}, whose tokens these are, as '
@@ -69,7 +69,10 @@ def _malformations(model: ResolvedModel) -> list[Malformation]:
 
 def _cleaned(malformation: Malformation) -> tuple[CleanedFile, ...]:
     file, problem, cleaned = malformation
-    shown = f"{excerpt(file)}: {_REPAIRS.get(problem, 'save it in the usual form')}"
+    usual = (
+        "remove the empty lines" if file.endswith(".txt") else "write its integers without quotes or a decimal point"
+    )
+    shown = f"{excerpt(file)}: {_REPAIRS.get(problem, usual)}"
     return () if cleaned is None else (CleanedFile(file, shown, cleaned),)
 
 

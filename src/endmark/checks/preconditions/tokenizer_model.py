@@ -31,7 +31,7 @@ def wrong_type(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem
         yield Problem(TOKENIZER_KIND, "the model gets other ids than it was trained on", evidence, patches=patches)
     elif any(difference.aspect == "tokenizer.kind" for difference in comparison.tolerated):
         advice = "this cannot be fixed in GGUF metadata, because llama.cpp has no Unigram with byte fallback"
-        yield warning(TOKENIZER_KIND, "some words are split into other tokens than in training", evidence, advice)
+        yield warning(TOKENIZER_KIND, "some words are split into the wrong tokens", evidence, advice)
 
 
 def unknown_type(model: ResolvedModel) -> Problem:

@@ -59,7 +59,7 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
         yield _uncertain_stop(model, comparison, missing) or _missing_stop(model, comparison, missing)
 
 
-def runs_past_every_answer(model: ResolvedModel, comparison: Comparison) -> bool:
+def answers_never_stop(model: ResolvedModel, comparison: Comparison) -> bool:
     if model.turns.answer:
         return _runs_past(model.turns.answer, comparison)
     return (
@@ -74,13 +74,13 @@ def _runs_past(end: EndOfTurn | None, comparison: Comparison) -> bool:
 
 def _missing_stop(model: ResolvedModel, comparison: Comparison, missing: list[int]) -> Problem:
     describe, stops, origin = model.vocabulary.describe_all, comparison.applied.stops, comparison.applied.origin
-    every_answer, tool_calls = runs_past_every_answer(model, comparison), _runs_past(model.turns.call, comparison)
+    every_answer, tool_calls = answers_never_stop(model, comparison), _runs_past(model.turns.call, comparison)
     actual = f"stops only on {describe(stops.ids)}" if stops.ids else "never stops"
     if banned := sorted(stops.suppressed.intersection(missing)):
         actual += f", because {keys.SUPPRESS} bans {describe(banned)}"
     # An engine that can hold one stop token misses the others with every model. In Hugging Face's files, a further
     # stop token that ends neither answers nor tool calls was left out by the model's authors.
-    is_usual = not every_answer and (stops.has_one_key or (origin is Origin.HF_FILES and not tool_calls))
+    is_usual = not every_answer and (stops.reads_only_eos_key or (origin is Origin.HF_FILES and not tool_calls))
     is_minor = is_usual or (not every_answer and origin is Origin.CONVERTED_GGUF)
     return Problem(
         STOP_MISSING,
@@ -113,7 +113,7 @@ def _uncertain_stop(model: ResolvedModel, comparison: Comparison, missing: list[
             STOP_MISSING, "answers may not stop", evidence, Advice("if they do not: ", set_key(f"eot={missing[0]}"))
         )
     # A chat model's own generation config, which an adapter's folder lacks, will list its usual end-of-turn token.
-    base = source.eos_ids.adapts if model.is_hf_folder else None
+    base = source.eos_ids.adapter_base if model.is_hf_folder else None
     if base and ModelNames(base).suggest_chat_model and all(model.vocabulary.text(t) in TURN_FORMATS for t in missing):
         evidence = f"the adapter's own files do not stop on {describe(missing)}, but its base model's may"
         advice = Advice("check the base or the merged model; or to be sure: ", set_key(f"eos={missing[0]}"))

@@ -39,7 +39,8 @@ TEMPLATE_DIFFERS = Rule("""template-differs: The chat template renders a probe c
 TEMPLATE_REFUSES = Rule("""template-refuses: The chat template raises an error on messages that agents send.
     These are a system message after the first turn, and several user messages in a row. This is a note, and
     `fix --lenient` repairs it.""")
-TEMPLATE_DROPS = Rule("""template-drops: The chat template silently leaves out a message that agents send.
+TEMPLATE_DROPS = Rule("""template-drops: The chat template silently leaves out a message.
+    It is a late system message, one of several user messages in a row, or a tool's result, all of which agents send.
     This is a note. `fix --lenient` repairs it, unless the message is a tool's result.""")
 # What these find lies in the template itself, and so is the same in a folder and in its conversion.
 OF_THE_TEMPLATE = (
@@ -50,7 +51,7 @@ OF_THE_TEMPLATE = (
     TEMPLATE_REFUSES,
     TEMPLATE_DROPS,
 )
-_WRONG_FORMAT = "chats will not be formatted as in training"
+_WRONG_FORMAT = "chats will have the wrong format"
 
 
 def needed(model: ResolvedModel) -> dict[str, object]:
@@ -71,13 +72,23 @@ def _own_template(model: ResolvedModel) -> Template | None:
 
 
 def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
-    applied, template = comparison.applied, comparison.applied.template
-    if not model.generates or (applied.origin is Origin.HF_FILES and not model.is_hf_folder):
-        return  # Such an engine uses the source's template, which is the reference.
-    if not (template and template.is_from_manifest):
+    if _uses_own_template(model, comparison):
         yield from _explain_own(model, comparison)
     if model.manifest and model.kind == "chat" and PROFILES[comparison.engine].runs_manifests:
-        yield from _explain_manifest(model, template)
+        yield from _explain_manifest(model, comparison.applied.template)
+
+
+def _uses_own_template(model: ResolvedModel, comparison: Comparison) -> bool:
+    """An engine may use the source's template or a manifest's in place of the GGUF's."""
+    applied = comparison.applied
+    uses_the_sources = applied.origin is Origin.HF_FILES and not model.is_hf_folder
+    return model.generates and not uses_the_sources and not (applied.template and applied.template.is_from_manifest)
+
+
+def template_failure(model: ResolvedModel, comparison: Comparison) -> str | None:
+    """Why the engine cannot use the model's chat template at all, if it cannot."""
+    defects = template_defects(model, comparison) if _uses_own_template(model, comparison) else ()
+    return next((defect.evidence for defect in defects if defect.rule is TEMPLATE_BROKEN), None)
 
 
 def _explain_own(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
@@ -201,7 +212,7 @@ def _renders_differently(differences: list[RenderingDifference], whose: str, ref
     (chat, needed, applied), others = differences[0], len(differences) - 1
     evidence = f"for the chat {chat}, {whose} gives {applied}, and {reference} {needed}"
     evidence += f"; they differ on {counted(others, 'more probe chat')} too" if others else ""
-    return warning(TEMPLATE_DIFFERS, "prompts may not be formatted as in training", evidence, advice)
+    return warning(TEMPLATE_DIFFERS, "prompts may have the wrong format", evidence, advice)
 
 
 def _lost_messages(model: ResolvedModel) -> Iterator[Problem]:

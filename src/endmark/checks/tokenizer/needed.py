@@ -40,7 +40,7 @@ def needed_tokenizer(
     return replace(needed or Tokenizer(), pre_tokenizer=pre_tokenizers(NEWEST)[known.pre].pre_tokenizer)
 
 
-def source_departure(model: IdentifiedModel) -> Mismatch | None:
+def source_tokenizer_mismatch(model: IdentifiedModel) -> Mismatch | None:
     """Where a GGUF's source splits text unlike the well-known vocabulary whose tokens it has.
 
     transformers can drop a step of the pre-tokenizer when it saves, so such a source may be damaged. It may also be

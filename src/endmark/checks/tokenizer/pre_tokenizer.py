@@ -27,9 +27,9 @@ TOKENIZER_SPLIT = Rule("""tokenizer-split: The pre-tokenizer splits text differe
     compared by what they do, and a split counts only if it changes an id. The repair writes a name that gives the
     source's ids and that the chosen builds know, unless the source may be damaged (`source-tokenizer`). Without a
     source, it does so for a well-known vocabulary, and only warns about any other. It is also only a warning where no
-    name fits better and few texts are affected.""")
+    other value fits better and few texts are affected.""")
 
-_SUMMARY = "words, numbers and punctuation are split into other tokens than in training"
+_SUMMARY = "words, numbers and punctuation are split into the wrong tokens"
 # If this many everyday texts differ, it is an error even though no name repairs it.
 _MANY_TEXTS = 3
 _MOST_DIFFERING_TEXTS = len(TEXTS) // 2
@@ -61,7 +61,7 @@ def check_name(model: ResolvedModel, comparison: Comparison, build: Build) -> It
                 TOKENIZER_SPLIT, _SUMMARY, _evidence(model, example, f"--set pre={chosen}"), edit=_edit([chosen])
             )
     elif name not in pre_tokenizers(build) or (value and value.type is not ValueType.STRING):
-        if model.source_departure and source:
+        if model.source_tokenizer_mismatch and source:
             yield _unknown_name(model, (), _choose_a_name(model, source))
         else:
             names = _better_names(model, source, build) if source else _intended_names(model, build)
@@ -99,7 +99,7 @@ def _without_source(model: ResolvedModel, build: Build, example: Mismatch | None
             f"{keys.PRE_TOKENIZER} {state_of(model.metadata, keys.PRE_TOKENIZER)}, so the engine takes "
             '"it\'s (see)" as "it|\'|s| |(|see|)", where most models have "it|\'s| (|see|)"'
         )
-        summary = "text is probably split into other tokens than in training"
+        summary = "text is probably split into the wrong tokens"
         return warning(TOKENIZER_SPLIT, summary, evidence, NAME_THE_SOURCE)
     is_as_shipped = (
         known.shipped_bare_as == model.metadata.architecture and keys.PRE_TOKENIZER not in model.metadata.values
@@ -127,7 +127,7 @@ def _intended_names(model: ResolvedModel, build: Build) -> list[str]:
 
 def _against_source(model: ResolvedModel, source: Tokenizer, build: Build, example: Mismatch | None) -> Problem:
     problem = Problem(TOKENIZER_SPLIT, _SUMMARY, _evidence(model, example))
-    if model.source_departure:
+    if model.source_tokenizer_mismatch:
         return replace(problem, advice=_choose_a_name(model, source))
     if names := _better_names(model, source, build):
         return replace(problem, edit=_edit(names))
@@ -142,9 +142,7 @@ def _against_source(model: ResolvedModel, source: Tokenizer, build: Build, examp
     advice = UPGRADE if is_better_in_newest else "llama.cpp has no pre-tokenizer that fits better"
     if misfit.everyday_texts >= _MANY_TEXTS:
         return replace(problem, advice=advice)
-    return warning(
-        TOKENIZER_SPLIT, "a few texts are split into other tokens than in training", problem.evidence, advice
-    )
+    return warning(TOKENIZER_SPLIT, "a few texts are split into the wrong tokens", problem.evidence, advice)
 
 
 def _choose_a_name(model: ResolvedModel, source: Tokenizer) -> Advice:

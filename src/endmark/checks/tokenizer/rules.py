@@ -57,7 +57,7 @@ _REAL_SIZE = 1024
 
 def needed(model: ResolvedModel) -> dict[str, object]:
     turn_tokens = frozenset({*model.stops.reasons, *model.turns.delimiters})
-    tokenizer, source = needed_tokenizer(model, turn_tokens, model.source_departure), model.source
+    tokenizer, source = needed_tokenizer(model, turn_tokens, model.source_tokenizer_mismatch), model.source
     if source is None or tokenizer is None:
         return {"tokenizer": model.unverified(Known(tokenizer))}
     if not model.is_hf_folder and (gap := source.why_tokenizer_unknown or _ambiguity(tokenizer)):
@@ -84,7 +84,7 @@ def _implausible(model: ResolvedModel, applied: Tokenizer) -> Iterator[Problem]:
     size = len(model.vocabulary)
     if size < _REAL_SIZE:
         return
-    summary = "words are probably split into more tokens than in training"
+    summary = "words are probably split into too many tokens"
     if applied.merges is not None and 2 * len(applied.merges) < size - _REAL_SIZE:
         evidence = f"{keys.MERGES} has {len(applied.merges):,} entries for {size:,} tokens"
         yield warning(TOKENIZER_MERGES, summary, evidence, NAME_THE_SOURCE)
@@ -135,7 +135,7 @@ def _merges(model: ResolvedModel, comparison: Comparison, example: Mismatch) -> 
         evidence = f"for {excerpt(example.text)}, {keys.SCORES} gives {ours} and the source {theirs}"
         evidence += "" if keys.SCORES in model.metadata.values else ", because the key is absent"
     edit = Edit(f"tokenizer.{example.part}")
-    return Problem(TOKENIZER_MERGES, "words are split into other tokens than in training", evidence, RESTORE, edit=edit)
+    return Problem(TOKENIZER_MERGES, "words are split into the wrong tokens", evidence, RESTORE, edit=edit)
 
 
 def _unknown_token(model: ResolvedModel, example: Mismatch) -> Problem:
@@ -185,7 +185,7 @@ def _setting(model: ResolvedModel, example: Mismatch) -> Problem:
         result, text = excerpt(example.needed[0]), excerpt(example.text)
         evidence = f'{keys.CHARSMAP} is not the table of the source, which turns "{text}" into "{result}"'
     by_ids = "this cannot be fixed in GGUF metadata; send token ids from the source's tokenizer"
-    summary = f"{subject} tokenized differently than in training"
+    summary = f"{subject} tokenized wrongly"
     problem = Problem(rule, summary, evidence, by_ids if model.generates else SERVE_WITH_SOURCE)
     unfixable = replace(problem, severity="warning" if example.part == "composes" else "error", topic=example.part)
     return replace(

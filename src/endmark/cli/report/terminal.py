@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from endmark.api.reports import Report
 from endmark.checks.findings import SEVERITIES, Skipped
-from endmark.cli.report.style import style
+from endmark.cli.output import style
 from endmark.contract.values import GENERATORS, Contract
 from endmark.text import counted, excerpt, listed, printable
 
 if TYPE_CHECKING:
     from endmark.api.describing import Description
     from endmark.api.diffing import Change
-    from endmark.api.repairs import Repair
+    from endmark.api.reports import Repair
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 # What `show` prints for each kind of model.

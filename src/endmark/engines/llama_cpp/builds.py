@@ -3,11 +3,9 @@
 A new build should be a new row at the end.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from endmark.engines.llama_cpp import jinja
-from endmark.engines.llama_cpp.jinja import Jinja
 from endmark.formats.gguf import keys
 
 
@@ -22,6 +20,21 @@ class TokenizerDefaults(NamedTuple):
     """Default ids that are neither added to an input nor stop generation."""
     text_ends: tuple[str, ...] = ()
     """Ordinary text that the converter names as the EOT on purpose."""
+
+
+class Jinja(NamedTuple):
+    """The features of llama-server's own Jinja (common/jinja). A template that needs more stops it from starting."""
+
+    statements: frozenset[str]
+    syntax: frozenset[str]
+    """Of the rarer spellings that the renderer reports."""
+    functions: frozenset[str]
+    """Filters, methods and global functions. It keeps the first two in one table."""
+    tests: frozenset[str]
+
+    def lacking(self, dialect: Iterable[tuple[str, str]]) -> list[str]:
+        known = {"statement": self.statements, "syntax": self.syntax, "test": self.tests}
+        return sorted(f"the {kind} {name}" for kind, name in dialect if name not in known.get(kind, self.functions))
 
 
 class Build(NamedTuple):
@@ -103,6 +116,21 @@ def _with_more_names(build: Build, added: Mapping[str, tuple[str, ...]]) -> dict
     return {key: names + added.get(key, ()) for key, names in build.names_by_key.items()}
 
 
+_B9222_JINJA = Jinja(
+    statements=_names("set if elif else macro for break continue call filter generation"),
+    syntax=frozenset(),
+    functions=_names("""abs append capitalize default dictsort endswith first float get indent int items join keys last
+        length list lower lstrip map namespace pop raise_exception range reject rejectattr replace reverse rsplit rstrip
+        safe select selectattr slice sort split startswith strftime_now string strip title tojson trim upper values"""),
+    tests=_names("""boolean callable defined divisibleby eq equalto even false float ge greaterthan gt in integer
+        iterable lessthan lower lt mapping ne none number odd sequence string test true undefined upper"""),
+)
+_NEWEST_JINJA = _B9222_JINJA._replace(
+    syntax=_names(r"** // \x"),
+    functions=_B9222_JINJA.functions | _names("count d dict format max min sum unique"),
+    tests=_B9222_JINJA.tests | {"sameas"},
+)
+
 B9222 = B5649._replace(
     name="b9222",
     needs_causal_key=False,
@@ -128,7 +156,7 @@ B9222 = B5649._replace(
         **dict.fromkeys(_names("jina-v1-en jina-v2-code roberta-bpe"), keys.ADD_SEP),
     },
     pre_forcing_bos=_names("gemma4"),
-    jinja=jinja.B9222,
+    jinja=_B9222_JINJA,
     spares_harmony_end=True,
     spares_s_beside=("<|tool_response>",),
     reads_pair_keys=True,
@@ -154,7 +182,7 @@ NEWEST = B9222._replace(
     stop_names_by_pre={"flint": ("<|user|>", "<|observation|>")},
     spares_s_beside=("<|tool_response>", "<|plamo:eos|>"),
     spares_s_with=('<rfl:parameter name="',),
-    jinja=jinja.NEWEST,
+    jinja=_NEWEST_JINJA,
     reads_suppress=True,
     settings=B9222.settings | {keys.LOWERCASE, keys.STRIP_ACCENTS, keys.NFC, keys.PREPEND_SCHEME, keys.CLEAN_SPACES},
 )

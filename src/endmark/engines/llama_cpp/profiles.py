@@ -96,7 +96,7 @@ def _from_tensors(metadata: Metadata, build: Build) -> dict[str, object]:
     if not tensors:
         reason = "the file has no tensors"
         of_head = dict.fromkeys(("rerank.head", "rerank.answers"), Unknown(reason, "rerank-head-missing"))
-        return {**of_head, "pooling.dense": Unknown(reason, "dense-dropped")}
+        return {**of_head, "pooling.dense": Unknown(reason)}
     layers = 2 if keys.POOLER in tensors else int(keys.CLASSIFIER in tensors)
     answers = tuple(metadata.vocabulary.find_all(metadata.texts(metadata.key(keys.CLASSIFIER_LABELS))))
     unlabelled = Unknown(f"{excerpt(metadata.key(keys.CLASSIFIER_LABELS))} does not name two tokens")

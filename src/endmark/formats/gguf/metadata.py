@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from endmark.contract.vocabulary import Vocabulary
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.header import Header
+from endmark.formats.gguf.header import F32, Header, Tensor
 from endmark.formats.gguf.reader import MAX_ARRAY_ITEMS
-from endmark.formats.gguf.tensors import F32, Tensor
 from endmark.formats.gguf.values import Value, ValueType
 from endmark.models.names import ModelNames
 

@@ -5,9 +5,8 @@ from typing import Protocol
 
 from endmark.errors import ModelError
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.header import MAGIC, PREAMBLE_SIZE, Field, Header, aligned
+from endmark.formats.gguf.header import MAGIC, PREAMBLE_SIZE, Field, Header, Tensor, aligned
 from endmark.formats.gguf.strings import Strings, read_strings, reread_strings
-from endmark.formats.gguf.tensors import Tensor
 from endmark.formats.gguf.values import SCALAR_CODES, ByteOrder, Value, ValueType, decode_numbers
 from endmark.text import excerpt
 

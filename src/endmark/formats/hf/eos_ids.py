@@ -13,7 +13,7 @@ class EosIds(NamedTuple):
     config: tuple[int, ...]
     text_config: tuple[int, ...]
     has_config: bool
-    adapts: str | None
+    adapter_base: str | None
     """For a LoRA adapter, the name of its base model, whose own files are not in the folder."""
 
     @property
@@ -44,5 +44,5 @@ def read_eos_ids(files: Files, config: Node, generation: Node) -> EosIds:
         config=ids(config),
         text_config=ids(config["text_config"]),
         has_config=bool(config),
-        adapts=adapter["base_model_name_or_path"].get(str, "") if adapter and not config else None,
+        adapter_base=adapter["base_model_name_or_path"].get(str, "") if adapter and not config else None,
     )

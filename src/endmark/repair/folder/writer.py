@@ -142,7 +142,7 @@ class FolderWriter:
             node = self._document(name)[key]
             if node or name.endswith(_TOKENIZER_CONFIG):
                 self._set(name, [key, "content"] if isinstance(node.value, dict) else [key], text)
-        if role == "eos" and (source.eos_ids.adapts is None or source.eos_ids.generation is not None):
+        if role == "eos" and (source.eos_ids.adapter_base is None or source.eos_ids.generation is not None):
             # The old EOS must still stop generation, in the engines that took it from the tokenizer.
             kept = [each for each in self._model.needed.stop if source.tokens.texts.get(each) == old]
             self.change_stop_ids([token, *kept])

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
 from endmark.errors import ModelError
-from endmark.formats.gguf.header import Header, aligned
+from endmark.formats.gguf.header import Header, Tensor, TensorData, aligned
 from endmark.formats.gguf.metadata import NewTensor, Patch
-from endmark.formats.gguf.tensors import Tensor, TensorData
 from endmark.formats.gguf.values import encode_string
 from endmark.formats.gguf.writer import encode_header
 from endmark.locate.loader import LocatedModel

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endmark.errors import ModelError, SourceError
-from endmark.formats.gguf.tensors import TensorData
+from endmark.formats.gguf.header import TensorData
 from endmark.formats.hf.modules import Dense
 from endmark.formats.hf.source import Source
 from endmark.locate.loader import LocatedModel

@@ -14,8 +14,8 @@ import numpy as np
 from endmark.contract.vocabulary import TokenType
 from endmark.errors import ModelError, WriteError, reason
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.header import F32, TensorData
 from endmark.formats.gguf.metadata import Patch
-from endmark.formats.gguf.tensors import F32, TensorData
 from endmark.formats.gguf.values import Value, ValueType, int32_array, uint32
 from endmark.locate.loader import LocatedModel
 from endmark.repair.cache import cache_folder
