@@ -46,7 +46,8 @@ def view(name: str, model: LoadedModel, kind: Kind) -> EngineView:
         read = PROFILES[name].read(model, kind)
     except CannotPredict as failure:
         unknown = {aspect.name: Unknown(str(failure)) for aspect in ASPECTS}
-        return EngineView(AppliedContract(unknown, engine=name), failure=failure)
+        # The traceback would keep the whole model in memory until the next garbage collection.
+        return EngineView(AppliedContract(unknown, engine=name), failure=failure.with_traceback(None))
     return read._replace(applied=replace(read.applied, engine=name))
 
 

@@ -1,11 +1,13 @@
 """Split files, folders and other programs' caches."""
 
+import gc
 import json
 import sys
 
 import pytest
 
 import endmark
+from endmark.contract.vocabulary import Vocabulary
 from endmark.locate import ollama_stores
 from support.bench import found
 from support.command import assert_refused, run, run_json
@@ -201,3 +203,19 @@ def test_a_bad_digest_spoils_only_its_own_model(tmp_path, installed):
         write_json(tmp_path / "ollama/manifests/registry.ollama.ai/library/bad" / str(number), manifest)
     unreadable = {f"ollama:bad:{number}": ["unreadable"] for number in range(6)}
     assert installed() == unreadable | {"ollama:bad:6": [], "ollama:good:latest": ["stop-missing"]}
+
+
+def test_a_model_is_freed_once_it_is_checked(bench):
+    """The command line rarely collects garbage, so a reference cycle would keep every model's vocabulary."""
+
+    def count():
+        return sum(type(each) is Vocabulary for each in gc.get_objects())
+
+    files = [bench.file(healthy_chat(f"<{number}>", name="One")) for number in range(12)]
+    gc.disable()
+    try:
+        before = count()
+        endmark.check_all(files)
+        assert count() - before < 4
+    finally:
+        gc.enable()
