@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from endmark.checks.catalogue import RULES
+from endmark.checks.catalogue import ABOUT_IDS, ABOUT_SCORES, ABOUT_TEMPLATES, RULES
 from endmark.cli.output import command_line
 from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
@@ -109,6 +109,7 @@ def test_every_rule_is_documented():
     root = Path(__file__).parents[3]
     code = "".join(path.read_text(encoding="utf-8") for path in (root / "src/endmark").rglob("*.py"))
     assert set(re.findall(r'= Rule\("""([a-z-]+):', code)) == set(RULES) >= set(RELEASED_RULES.split())
+    assert set(RULES) >= ABOUT_IDS | ABOUT_TEMPLATES | ABOUT_SCORES
     page = runpy.run_path(root / "docs/write_rules.py")["page"]()
     assert (root / "docs/rules.md").read_text(encoding="utf-8") == page
 
