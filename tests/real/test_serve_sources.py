@@ -163,7 +163,9 @@ def test_modernberts_head_follows_the_file(tmp_path):
 )
 def test_tokenizer_config_overrules_as_in_transformers(tmp_path, repo, settings):
     source, text = variant(snapshot(repo), tmp_path / "source", tokenizer_config=settings), "Hello Été 委员"
-    tokenizer = source_tokenizer(load_one(converted(repo), source, None, None).loaded.source, parse_special=False)
+    tokenizer = source_tokenizer(
+        load_one(converted(repo), source, None, None).loaded.matched_source, parse_special=False
+    )
     assert tokenizer.encode([text]) == [AutoTokenizer.from_pretrained(source)(text, add_special_tokens=False).input_ids]
 
 
