@@ -43,8 +43,7 @@ class PromptEncoder:
         encoded = await tokenize(texts)
         for index, text in enumerate(texts):
             # Special tokens can appear even so: some engines always parse them, all parse USER_DEFINED tokens, and a
-            # Unigram
-            # model matches any token. Such a text is tokenized again, split inside each special token.
+            # Unigram model matches any token. Such a text is tokenized again, split inside each special token.
             if not self._special_tokens.ids_in(text).isdisjoint(encoded[index]):
                 pieces = self._special_tokens.escape_text(text, self._separator).split(self._separator)
                 encoded[index] = [token for ids in await tokenize(pieces) for token in ids]

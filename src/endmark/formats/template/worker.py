@@ -80,38 +80,40 @@ def _render(template: Any, context: dict[str, Any], on_refusal: Callable[[str], 
             supplied[needed[1]] = ""
 
 
+def _render_variants(template: Any, chat: dict[str, Any], on_refusal: Callable[[str], str]) -> Iterator[dict[str, str]]:
+    """Render the variants of a chat or probe in turn. A result has `text`, and perhaps `drops`, or else `refusal`."""
+    for context in chat["contexts"]:
+        try:
+            output = _render(template, context, on_refusal)
+        except (MemoryError, RecursionError, _OutputTooLong):
+            raise
+        except Exception as error:
+            yield {"refusal": str(error)[:200]}
+            continue
+        is_complete = all(text in output for text in chat["expected_texts"])
+        yield {"text": output} if is_complete else {"text": output, "drops": "a message"}
+
+
 def _run_probe(template: Any, probe: dict[str, Any]) -> dict[str, Any]:
     # If a template raises on every variant, ignoring `raise_exception` still shows its special tokens.
     handlers: list[Callable[[str], str]] = [_refuse] if probe["uses_tools"] else [_refuse, lambda _: ""]
     failures = []
     for on_refusal in handlers:
-        for context in probe["contexts"]:
-            try:
-                output = _render(template, context, on_refusal)
-            except (MemoryError, RecursionError, _OutputTooLong):
-                raise
-            except Exception as error:
-                failures.append(f"it fails on a short conversation: {str(error)[:200]}")
-                continue
-            if all(text in output for text in probe["expected_texts"]):
-                return {"probe": probe["name"], "output": output}
+        for result in _render_variants(template, probe, on_refusal):
+            if "refusal" in result:
+                failures.append(f"it fails on a short conversation: {result['refusal']}")
+            elif "drops" not in result:
+                return {"probe": probe["name"], "output": result["text"]}
     return {"probe": probe["name"], "failure": failures[0] if failures else "it leaves out the messages"}
 
 
 def _run_chat(template: Any, chat: dict[str, Any]) -> dict[str, Any]:
     """Render the first variant of the chat that keeps every message, or else the first that renders at all."""
     results = []
-    for context in chat["contexts"]:
-        try:
-            output = _render(template, context, _refuse)
-        except (MemoryError, RecursionError, _OutputTooLong):
-            raise
-        except Exception as error:
-            results.append({"refusal": str(error)[:200]})
-            continue
-        if all(text in output for text in chat["expected_texts"]):
-            return {"text": output}
-        results.append({"text": output, "drops": "a message"})
+    for result in _render_variants(template, chat, _refuse):
+        if "refusal" not in result and "drops" not in result:
+            return result
+        results.append(result)
     return min(results, key=lambda result: "refusal" in result)
 
 

@@ -149,8 +149,7 @@ class InputEncoder:
         """
         escaped = {role: self.encoder.escape_untrusted(text) for role, text in texts.items()}
         if self.tokenizer and escaped == texts:
-            # Tokenize in one call, because a tokenizer may treat the start, or spaces next to a special token,
-            # specially.
+            # Use one call, because a tokenizer may have its own rules for the start and for spaces by a special token.
             return (await _by_source(self.tokenizer, [frame.filled(texts)], force_parse_special=True))[0]
         return await self.tokenize(frame.filled(escaped), parse_special=True)
 
