@@ -1,7 +1,7 @@
 """Advice for the user: sentences with endmark commands in them.
 
 A command is kept as data and has no model, because only the command line knows how the user named the model and which
-flags it must repeat. `cli/advice.py` makes it ready to paste.
+flags it must repeat. `api/commands.py` makes it ready to paste.
 """
 
 from endmark.text import printable

@@ -9,6 +9,9 @@ _SHOWN_LENGTH = 80
 _PLAIN_ON_WINDOWS = re.compile(r"[\w./\\:=+-][\w./\\:=+@~-]*")
 # What PowerShell acts on between double quotes. It takes curly quotes for straight ones.
 _LIVE_IN_POWERSHELL = re.compile(r"[`“”„]|\$(?=[\w({?^$:])")
+# What the runners of GitHub, Azure and TeamCity obey anywhere in a line, and what GitHub's obeys at a line's start.
+INLINE_COMMAND = re.compile(r"##(?=(?:vso|teamcity)?\[)")
+_LEADING_COMMAND = re.compile(r"(^|\r)([^\S\r\n]*)::", re.MULTILINE)
 
 
 def printable(text: str) -> str:
@@ -33,6 +36,18 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def harmless(text: str) -> str:
+    """A model's text and a file's name must not become commands when a CI job logs them."""
+    return _LEADING_COMMAND.sub(r"\1\2\\x3a:", INLINE_COMMAND.sub("## ", text))
+
+
+def command_line(words: list[str]) -> str:
+    """A command that can be pasted into this system's shell."""
+    line = shell_command(words)
+    # An empty pair of quotes leaves the shell's word as it is, where `harmless` would change it.
+    return INLINE_COMMAND.sub("##''", line) if sys.platform != "win32" else line
 
 
 def shell_command(words: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 
+from endmark.api.commands import flags_of
 from endmark.api.reports import Report, joined, left_alone, report_of
 from endmark.checks import quantizations
 from endmark.checks.findings import Skipped
@@ -39,7 +40,8 @@ def check(
     report = _check(one, loader, chosen)[0]
     if beside:
         report = joined(name, beside.name, [_check(beside, loader.for_source_beside(), chosen)[0], report])
-    return replace(report, skipped=(*report.skipped, *left_alone(name)))
+    flags = flags_of(source, revision, chosen, overrides)
+    return replace(report, skipped=(*report.skipped, *left_alone(name)), _flags=flags)
 
 
 def check_all(
@@ -87,7 +89,11 @@ def check_all(
         first = reports[name_of(group[0])]
         reports[first.model] = replace(first, skipped=(*first.skipped, *left_alone(argument)))
     checked = {source_not_checked(name) for name in beside}
-    return [replace(each, skipped=tuple(s for s in each.skipped if s not in checked)) for each in reports.values()]
+    flags = flags_of(source, revision, chosen, overrides)
+    return [
+        replace(each, skipped=tuple(s for s in each.skipped if s not in checked), _flags=flags)
+        for each in reports.values()
+    ]
 
 
 def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Report, ResolvedModel | None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from endmark.api.commands import flags_of
 from endmark.api.gguf_repairs import fix_gguf, fix_gguf_to, own_file
 from endmark.api.reports import Repair, left_alone
 from endmark.checks.sources import source_not_checked
@@ -53,8 +54,9 @@ def fix(
     else:
         skipped += (source_not_checked(beside.name),) if beside else ()
         repair = fix_found(only_one(name, found), loader, chosen, target, in_place, force, progress)
+    flags = flags_of(source, revision, chosen, overrides)
     before, after = (
-        replace(report, skipped=tuple(dict.fromkeys((*report.skipped, *skipped))))
+        replace(report, skipped=tuple(dict.fromkeys((*report.skipped, *skipped))), _flags=flags)
         for report in (repair.before, repair.after)
     )
     return replace(repair, before=before, after=after)

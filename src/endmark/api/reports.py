@@ -1,15 +1,18 @@
 """What `check` and `fix` return."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from endmark.api.commands import Commands, Flags
+from endmark.api.report_text import findings_lines, repair_advice, skipped_lines, tally
 from endmark.checks.findings import Finding, Skipped
 from endmark.checks.sources import source_not_checked
+from endmark.colours import style, unstyled
 from endmark.locate.folders import nested_models
 from endmark.repair.diagnosis import Diagnosis
-from endmark.text import listed
+from endmark.text import harmless, listed, printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +23,35 @@ class Report:
     findings: tuple[Finding, ...] = ()
     """The most severe first."""
     skipped: tuple[Skipped, ...] = ()
+    _flags: Flags = field(default=(), repr=False, compare=False)
+    """Those of the call that made it, which the commands in its text repeat."""
+
+    def __str__(self) -> str:
+        """What `endmark check` prints."""
+        return "\n".join(harmless(unstyled(line)) for line in report_lines(self, Commands(self._flags)))
 
     @property
     def ok(self) -> bool:
         """Whether there is no error."""
         return all(finding.severity != "error" for finding in self.findings)
+
+
+def with_whole_commands(report: Report, commands: Commands, model: str | None = None) -> Report:
+    """The commands in its advice are for `model`, by default its own."""
+    findings = (replace(each, cure=commands.completed(each.cure, model or report.model)) for each in report.findings)
+    return replace(report, findings=tuple(findings))
+
+
+def report_lines(report: Report, commands: Commands) -> Iterator[str]:
+    yield from findings_lines(with_whole_commands(report, commands).findings)
+    yield from skipped_lines(report.skipped)
+    yield f"{style(printable(report.model), 'bold')}: {tally(report.findings, report.skipped)}"
+    yield from how_to_repair(report, commands)
+
+
+def how_to_repair(report: Report, commands: Commands) -> list[str]:
+    is_fixable = any(finding.fixable for finding in report.findings)
+    return list(repair_advice(report.findings, commands.command("fix", report.model))) if is_fixable else []
 
 
 def report_of(name: str, diagnosis: Diagnosis) -> Report:

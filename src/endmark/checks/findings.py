@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from endmark.advice import Advice, Command
 from endmark.contract.values import Edit
 from endmark.formats.gguf.metadata import Patch
+from endmark.text import printable
 
 Severity: TypeAlias = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -34,6 +35,25 @@ def set_key(setting: str) -> Command:
 
 def choose_token(key: str) -> Advice:
     return Advice("name the token yourself: ", set_key(f"{key.rpartition('.')[2]}=TOKEN"))
+
+
+class MarkedText(str):
+    """Evidence that quotes a text and points at a place in it. A terminal underlines the place, as a compiler does.
+
+    As a string it is one line, which names the place in words.
+    """
+
+    before: str
+    marked: str
+    after: str
+    label: str
+
+    def __new__(cls, before: str, marked: str = "", after: str = "", label: str = "") -> "MarkedText":
+        before, marked, after, label = map(printable, (before, marked, after, label))
+        place = f'at "{marked}"' if marked else "at the end" if not after else f'before "{after}"'
+        text = super().__new__(cls, f"{before}{marked}{after} ({place}: {label})" if label else before)
+        text.before, text.marked, text.after, text.label = before, marked, after, label
+        return text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from endmark.api.checking import check_all
-from endmark.api.reports import Report
+from endmark.api.reports import Report, with_whole_commands
 from endmark.checks.findings import SEVERITIES, Skipped
 from endmark.cli import advice, options
 from endmark.cli.output import print_failure, print_json, print_lines, progress_bar
@@ -62,13 +62,13 @@ def _without(rules: set[str], report: Report) -> Report:
 
 
 def _print(reports: list[Report], arguments: Namespace) -> None:
-    reports = [advice.with_whole_commands(report, report.model, arguments) for report in reports]
+    commands = advice.commands(arguments)
+    if arguments.format == "text":
+        print_lines(terminal.check_lines(reports, commands))
+        return
+    reports = [with_whole_commands(report, commands) for report in reports]
     if arguments.format == "json":
         print_json(documents.check_document(reports))
-    elif arguments.format == "text":
-        fixable = (report.model for report in reports if any(finding.fixable for finding in report.findings))
-        commands = {model: advice.command("fix", model, arguments) for model in fixable}
-        print_lines(terminal.check_lines(reports, commands))
     else:
         from importlib.metadata import version
 

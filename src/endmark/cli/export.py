@@ -2,10 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
+from endmark.api.commands import as_an_argument
 from endmark.api.exporting import export
-from endmark.cli import advice, options
-from endmark.cli.output import command_line, print_lines
-from endmark.text import printable
+from endmark.cli import options
+from endmark.cli.output import print_lines
+from endmark.text import command_line, printable
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     paths = export(arguments.model, arguments.output, force=arguments.force, **options.evidence(arguments))
-    model, folder = map(advice.as_an_argument, (arguments.model, arguments.output))
+    model, folder = map(as_an_argument, (arguments.model, arguments.output))
     flags = [word for flag in ("--tokenizer", "--hf-config-path") for word in (flag, folder)]
     flags += ["--revision", arguments.revision] if arguments.revision and not arguments.source else []
     command = command_line(["vllm", "serve", model, *flags, "--generation-config", folder])

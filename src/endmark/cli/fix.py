@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.fixing import fix, fix_found
-from endmark.api.reports import Repair, left_alone
+from endmark.api.report_text import skipped_lines, tally
+from endmark.api.reports import Repair, left_alone, with_whole_commands
 from endmark.checks.sources import source_not_checked
 from endmark.cli import advice, options
 from endmark.cli.engine_options import add_engine_options
-from endmark.cli.output import command_line, print_failure, print_lines, progress_bar
+from endmark.cli.output import print_failure, print_lines, progress_bar
 from endmark.cli.report import terminal
 from endmark.cli.verify import outcomes_of
 from endmark.engines.registry import PROFILES, checked_engines
@@ -20,7 +21,7 @@ from endmark.locate.fix_options import FixOptions
 from endmark.locate.loader import Loader
 from endmark.locate.location import Location
 from endmark.locate.names import Failure, Found, find_all, name_of, source_among
-from endmark.text import printable
+from endmark.text import command_line, printable
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -98,9 +99,9 @@ def _run_on_many(models: list[Found | Failure], arguments: Namespace) -> int:
             if repair.edits or repair.notes or repair.after.findings:
                 _print(repair, arguments)
                 print_lines([""])
-            rows.append((name, str(len(repair.edits)), terminal.tally(repair.after)))
+            rows.append((name, str(len(repair.edits)), tally(repair.after.findings, repair.after.skipped)))
             statuses.append(_status(repair))
-    print_lines([*terminal.table(rows), *terminal.skipped_lines(left_alone(arguments.model))])
+    print_lines([*terminal.table(rows), *skipped_lines(left_alone(arguments.model))])
     return max(statuses)
 
 
@@ -109,16 +110,16 @@ def _advising_a_copy(model: str, arguments: Namespace) -> Iterator[None]:
     try:
         yield
     except InPlaceRefused as error:
-        command = advice.command("fix", model, arguments)
+        command = advice.commands(arguments).command("fix", model)
         raise EndmarkError(error.message, f"; write a copy instead: {command}") from error
 
 
 def _print(repair: Repair, arguments: Namespace) -> None:
-    undo = advice.command("undo", str(repair.output), arguments) if arguments.in_place else None
+    undo = advice.commands(arguments).command("undo", str(repair.output)) if arguments.in_place else None
     # What is still to do is done to the result.
     result = str(repair.output or repair.before.model)
-    repair = replace(repair, after=advice.with_whole_commands(repair.after, result, arguments))
-    print_lines(terminal.repair_lines(repair, undo, advice.command("check", result, arguments)))
+    repair = replace(repair, after=with_whole_commands(repair.after, advice.commands(arguments), result))
+    print_lines(terminal.repair_lines(repair, undo, advice.commands(arguments).command("check", result)))
     for engine, flags in repair.launch_flags.items():
         print_lines([f"Without an edit, start {engine} with: {printable(command_line(list(flags)))}"])
         print_lines(filter(None, [PROFILES[engine].flags_note]))

@@ -74,14 +74,3 @@ def evidence(arguments: Namespace) -> dict[str, Any]:
         if overrides.setdefault(key, value) != value:
             raise UsageError(f"--set gives {excerpt(key)} two different values")
     return {"source": arguments.source, "revision": arguments.revision, "overrides": overrides}
-
-
-def given_flags(arguments: Namespace) -> list[tuple[str, ...]]:
-    """The options that say how the user sees the model, each with its value."""
-    given = vars(arguments)
-    named = {"--source": "source", "--revision": "revision", "--engine": "engine", "--set": "set"}
-    flags: list[tuple[str, ...]] = [("--lenient",)] if given.get("lenient") else []
-    for flag, name in (named | {"--template": "template", "--from": "other"}).items():
-        values = given.get(name) or []
-        flags += [(flag, value) for value in ([values] if isinstance(values, str) else values)]
-    return flags

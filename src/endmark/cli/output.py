@@ -2,28 +2,19 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from endmark.colours import unstyled
 from endmark.errors import EndmarkError
 from endmark.repair.copy import Progress
-from endmark.text import shell_command
-
-# What the runners of GitHub, Azure and TeamCity obey anywhere in a line, and what GitHub's obeys at a line's start.
-_INLINE_COMMAND = re.compile(r"##(?=(?:vso|teamcity)?\[)")
-_LEADING_COMMAND = re.compile(r"(^|\r)([^\S\r\n]*)::", re.MULTILINE)
+from endmark.text import INLINE_COMMAND, harmless
 
 
 class RunnerCommand(str):
     """A line that is meant for the runner of a CI job."""
-
-
-def harmless(text: str) -> str:
-    """A model's text and a file's name must not become commands when a CI job logs them."""
-    return _LEADING_COMMAND.sub(r"\1\2\\x3a:", _INLINE_COMMAND.sub("## ", text))
 
 
 class HarmlessStream:
@@ -50,19 +41,12 @@ def print_lines(lines: Iterable[str]) -> None:
 
 def print_json(document: Any) -> None:
     # Within a string, which is the only place for a #, the escape means the same.
-    print(_INLINE_COMMAND.sub(r"#\\u0023", json.dumps(document, indent=2)))
+    print(INLINE_COMMAND.sub(r"#\\u0023", json.dumps(document, indent=2)))
 
 
 def print_failure(error: EndmarkError) -> None:
     # A command that still has no model cannot be pasted, so it is shown as a hint.
     print(f"endmark: {error.message.as_hints()}", file=sys.stderr)
-
-
-def command_line(words: list[str]) -> str:
-    """A command that can be pasted into this system's shell."""
-    line = shell_command(words)
-    # An empty pair of quotes leaves the shell's word as it is, where `harmless` would change it.
-    return _INLINE_COMMAND.sub("##''", line) if sys.platform != "win32" else line
 
 
 @contextmanager
@@ -86,16 +70,3 @@ def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Progress | None]
         yield update
     finally:
         bar.stop()
-
-
-# Plain colour codes, because importing rich would add a third to the time of a check.
-_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
-_ANY_CODE = re.compile("\x1b\\[[0-9;]+m")
-
-
-def style(text: str, *names: str) -> str:
-    return f"\x1b[{';'.join(str(_CODES[name]) for name in names)}m{text}\x1b[0m"
-
-
-def unstyled(text: str) -> str:
-    return _ANY_CODE.sub("", text)

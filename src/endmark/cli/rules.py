@@ -5,8 +5,9 @@ from argparse import ArgumentParser, Namespace
 
 from endmark.checks.catalogue import RULES
 from endmark.cli import options
-from endmark.cli.output import print_lines, style
+from endmark.cli.output import print_lines
 from endmark.cli.report.terminal import table
+from endmark.colours import style
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from endmark.cli import options
 from endmark.cli.engine_options import add_engine_options, engine_options, needing_extra
-from endmark.cli.output import print_json, print_lines, style
+from endmark.cli.output import print_json, print_lines
 from endmark.cli.report import documents, terminal
+from endmark.colours import style
 from endmark.errors import UsageError, reason
 from endmark.locate.loader import load_one
 from endmark.text import counted

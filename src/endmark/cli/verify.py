@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
             outcomes = outcomes_of(model, arguments)
             statuses.append(_status(outcomes))
         except EndmarkError as error:
-            outcomes = [OutcomeRow("reads", "fail", advice.completed(error.message, model, arguments))]
+            outcomes = [OutcomeRow("reads", "fail", advice.commands(arguments).completed(error.message, model))]
             statuses.append(2)
         results.append((redacted(model), outcomes))
         if arguments.format == "text":
@@ -59,7 +59,9 @@ def outcomes_of(model: str, arguments: Namespace) -> list[OutcomeRow]:
 
     outcomes = asyncio.run(verify(load_one(model, **options.evidence(arguments)), engine_options(arguments)))
     return [
-        OutcomeRow(name, status, advice.completed(detail, model, arguments) if isinstance(detail, Advice) else detail)
+        OutcomeRow(
+            name, status, advice.commands(arguments).completed(detail, model) if isinstance(detail, Advice) else detail
+        )
         for name, status, detail in outcomes
     ]
 

@@ -7,6 +7,8 @@ import re
 import pytest
 
 import endmark
+from support.command import run
+from support.headers import never_stops
 
 EVIDENCE = "source=None overrides=None revision=None"
 # What may be given by position, and then by keyword.
@@ -52,9 +54,17 @@ def test_a_functions_signature(name):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_classs_fields(name):
-    assert [field.name for field in dataclasses.fields(getattr(endmark, name))] == CLASSES[name].split()
+    names = (field.name for field in dataclasses.fields(getattr(endmark, name)))
+    assert [each for each in names if not each.startswith("_")] == CLASSES[name].split()
 
 
 def test_what_is_derived_from_the_fields():
     finding = endmark.Finding(rule="r", severity="error", engines=(), summary="a", evidence="b", cure="", fixable=False)
     assert (finding.message, finding.rank, endmark.Report(model="m", findings=(finding,)).ok) == ("a: b", 0, False)
+
+
+def test_a_report_prints_as_the_command_line_does(tmp_path):
+    path = never_stops().write(tmp_path / "m.gguf")
+    printed = run("check", path, "--engine", "ollama").stdout
+    assert "To repair: endmark fix" in printed
+    assert f"{endmark.check(path, engines=['ollama'])}\n" == printed

@@ -10,7 +10,7 @@ import pytest
 
 from endmark.checks.catalogue import RULES
 from endmark.cli import rules
-from endmark.cli.output import command_line, harmless
+from endmark.text import command_line, harmless
 from support.command import ENDMARK, assert_refused, run
 from support.headers import Model, chatml, healthy_chat, never_stops
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from endmark.checks.catalogue import ABOUT_IDS, ABOUT_SCORES, ABOUT_TEMPLATES, RULES
-from endmark.cli.output import command_line
+from endmark.text import command_line
 from support.command import ENDMARK, assert_refused, run, run_json
 from support.headers import Model, chatml, healthy_chat, never_stops
 from support.hub import LoopbackServer

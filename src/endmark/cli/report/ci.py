@@ -8,8 +8,8 @@ from urllib.parse import quote
 from endmark.api.reports import Report
 from endmark.checks.catalogue import RULES
 from endmark.checks.findings import Finding
-from endmark.cli.output import RunnerCommand, harmless
-from endmark.text import printable
+from endmark.cli.output import RunnerCommand
+from endmark.text import harmless, printable
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 

@@ -1,13 +1,15 @@
 """Text for people. Every line is safe to print; colours are dropped where they are not wanted."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from endmark.api.reports import Report
-from endmark.checks.findings import SEVERITIES, Skipped
-from endmark.cli.output import style
+from endmark.api.commands import Commands
+from endmark.api.report_text import findings_lines, skipped_lines, tally
+from endmark.api.reports import Report, how_to_repair, report_lines, with_whole_commands
+from endmark.checks.findings import Skipped
+from endmark.colours import style
 from endmark.contract.values import GENERATORS, Contract
 from endmark.text import counted, excerpt, listed, printable
 
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from endmark.api.diffing import Change
     from endmark.api.reports import Repair
 
-_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 # What `show` prints for each kind of model.
 _FIELDS = {
     **dict.fromkeys(GENERATORS, ("prefix", "suffix", "stop", "eos")),
@@ -71,82 +72,45 @@ def _tokens(items: Iterable[int | str], names: "Description | None") -> str:
     return " ".join(shown) or "none"
 
 
-def _findings_lines(report: Report) -> Iterator[str]:
-    for finding in report.findings:
-        label = style(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity], "bold")
-        yield f"{label} {style(printable(finding.summary), 'bold')}"
-        yield f"  {printable(finding.evidence)}"
-        if finding.cure:
-            yield f"  {style('fix', 'green') if finding.fixable else 'help'}: {printable(finding.cure)}"
-        yield ""
-
-
-def tally(report: Report) -> str:
-    if any(skipped.check == "all" for skipped in report.skipped):
-        return "skipped"
-    counts = Counter(finding.severity for finding in report.findings)
-    return ", ".join(counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]) or "ok"
-
-
-def check_lines(reports: Sequence[Report], fix_commands: Mapping[str, str]) -> Iterator[str]:
+def check_lines(reports: Sequence[Report], commands: Commands) -> Iterator[str]:
     """Each model's findings. Several models get headings, and a table at the end."""
-    several = len(reports) != 1
+    if len(reports) == 1:
+        yield from report_lines(reports[0], commands)
+        return
     # What holds for many, such as that there was no source, is said once.
     counts = Counter(skipped for report in reports for skipped in report.skipped if skipped.check != "all")
     shared = [skipped for skipped, count in counts.items() if count > 1]
     for report in reports:
         own = [skipped for skipped in report.skipped if skipped not in shared]
-        if several and not report.findings and all(skipped.check == "all" for skipped in own):
+        if not report.findings and all(skipped.check == "all" for skipped in own):
             continue
-        yield from [style(printable(report.model), "bold"), ""] if several else ()
-        yield from _findings_lines(report)
+        yield from [style(printable(report.model), "bold"), ""]
+        yield from findings_lines(with_whole_commands(report, commands).findings)
         yield from skipped_lines(own)
-        yield from () if several else [f"{style(printable(report.model), 'bold')}: {tally(report)}"]
-        if command := fix_commands.get(report.model):
-            yield from _repair_advice(report, printable(command))
-            yield from [""] if several else ()
-    if several:
-        rows = [
-            (report.model, tally(report), " ".join(dict.fromkeys(f.rule for f in report.findings)))
-            for report in reports
-        ]
-        yield from table([("model", "result", "rules"), *rows]) if rows else ()
-        for count in dict.fromkeys(map(counts.__getitem__, shared)):
-            lines = skipped_lines(skipped for skipped in shared if counts[skipped] == count)
-            yield from (f"{line} ({counted(count, 'model')})" for line in lines)
-        yield f"{counted(len(reports), 'model')}, {sum(not report.ok for report in reports)} with errors"
-
-
-def _repair_advice(report: Report, command: str) -> Iterator[str]:
-    errors = [finding for finding in report.findings if finding.severity == "error"]
-    left = listed(dict.fromkeys(finding.rule for finding in errors if not finding.fixable))
-    if errors and not any(finding.fixable for finding in errors):
-        yield f"No edit repairs {left}; see the help for each above."
-        return
-    if left:
-        yield f"No edit repairs {left}; see the help for each above. For the rest:"
-    yield f"To repair: {command}"
-
-
-def skipped_lines(skipped: Iterable[Skipped]) -> list[str]:
-    """A reason that holds for several engines takes one line."""
-    checks: dict[str, list[str]] = {}
-    for each in skipped:
-        checks.setdefault(each.reason, []).append(each.check)
-    return [f"skipped[{', '.join(names)}] {printable(reason)}" for reason, names in checks.items()]
+        if advice := how_to_repair(report, commands):
+            yield from [*advice, ""]
+    rows = [
+        (each.model, tally(each.findings, each.skipped), " ".join(dict.fromkeys(f.rule for f in each.findings)))
+        for each in reports
+    ]
+    yield from table([("model", "result", "rules"), *rows]) if rows else ()
+    for count in dict.fromkeys(map(counts.__getitem__, shared)):
+        lines = skipped_lines(skipped for skipped in shared if counts[skipped] == count)
+        yield from (f"{line} ({counted(count, 'model')})" for line in lines)
+    yield f"{counted(len(reports), 'model')}, {sum(not report.ok for report in reports)} with errors"
 
 
 def repair_lines(repair: "Repair", undo_command: str | None, check_command: str) -> Iterator[str]:
     """`undo_command` is given for a repair in place."""
     elsewhere = [each for each in repair.after.findings if each.engines and {*each.engines}.isdisjoint(repair.engines)]
     after = replace(repair.after, findings=tuple(each for each in repair.after.findings if each not in elsewhere))
-    name, result = printable(repair.before.model), tally(after)
+    name, result = printable(repair.before.model), tally(after.findings, after.skipped)
     yield f"{name}: {counted(len(repair.edits), 'edit')}" if repair.edits else f"{name}: nothing to edit"
     yield from (f"  {style(printable(edit), 'green')}" for edit in repair.edits)
     for line in ["", *repair.diff.splitlines()] if repair.diff else ():
         yield style(line, _DIFF_COLOURS[line[0]]) if line[:1] in _DIFF_COLOURS else line
     yield ""
-    yield from _findings_lines(after)
+    yield from findings_lines(after.findings)
     yield from skipped_lines(after.skipped)
     if elsewhere:
         rules = listed(dict.fromkeys(each.rule for each in elsewhere))
