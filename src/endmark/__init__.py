@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from endmark.api.exporting import export, for_transformers
     from endmark.api.fixing import fix, undo
     from endmark.api.reports import Repair, Report
+    from endmark.api.training import check_training
     from endmark.checks.findings import Finding, Skipped
     from endmark.contract.values import Contract, Evidence
     from endmark.errors import EndmarkError
@@ -29,6 +30,7 @@ __all__ = [
     "Skipped",
     "check",
     "check_all",
+    "check_training",
     "diff",
     "export",
     "fix",
@@ -45,6 +47,7 @@ _MODULES = {
     "endmark.api.diffing": ("Change", "diff"),
     "endmark.api.exporting": ("export", "for_transformers"),
     "endmark.api.fixing": ("fix", "undo"),
+    "endmark.api.training": ("check_training",),
     "endmark.contract.values": ("Contract", "Evidence"),
     "endmark.errors": ("EndmarkError",),
     "endmark.checks.findings": ("Finding", "Skipped"),

@@ -54,6 +54,10 @@ class SourceError(EndmarkError):
     """A source model cannot be found, fetched or read, or belongs to another model."""
 
 
+class DataError(EndmarkError):
+    """Training data cannot be read at all."""
+
+
 class UsageError(EndmarkError):
     """An argument is wrong, such as an unknown engine or an id outside the vocabulary."""
 

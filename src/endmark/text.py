@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable
+from itertools import takewhile
 
 _SHOWN_LENGTH = 80
 _PLAIN_ON_WINDOWS = re.compile(r"[\w./\\:=+-][\w./\\:=+@~-]*")
@@ -32,6 +33,11 @@ def listed(items: Iterable[str], most: int = 8) -> str:
     if len(names) > most:
         names[most:] = [f"{len(names) - most} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def common_start(*texts: str) -> str:
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+    return "".join(column[0] for column in columns)
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from endmark.api.commands import flags_of
 from endmark.api.reports import Report, joined, left_alone, report_of
@@ -16,7 +17,7 @@ from endmark.checks.resolve import resolve
 from endmark.checks.sources import source_not_checked
 from endmark.contract.diff import Behaviour
 from endmark.engines.registry import DEFAULT, checked_engines, engines_for
-from endmark.errors import EndmarkError, NotAModel, RepairInterrupted
+from endmark.errors import EndmarkError, NotAModel, RepairInterrupted, UsageError
 from endmark.formats.gguf.overrides import Overrides
 from endmark.locate.loader import Loader, Name
 from endmark.locate.names import Found, find_all, find_installed, find_with_source, name_of, only_one, source_among
@@ -31,14 +32,25 @@ def check(
     engines: Iterable[str] = (),
     overrides: Overrides | None = None,
     revision: str | None = None,
+    data: Name | None = None,
+    max_length: int | None = None,
 ) -> Report:
-    """Find where `engines` (llama.cpp by default) will depart from a model's contract."""
+    """Find where `engines` (llama.cpp by default) will depart from a model's contract.
+
+    With `data`, also check that file of training data, truncated to `max_length` tokens, against the model.
+    """
     chosen = checked_engines(engines)
+    if max_length is not None and (data is None or type(max_length) is not int or max_length < 1):
+        raise UsageError("--max-length is a number of tokens, and needs --data")
     name = os.fspath(model)
     beside, found = find_with_source(name, revision)
     one, loader = only_one(name, found), Loader([model], source, overrides, revision)
-    report = _check(one, loader, chosen)[0]
-    if beside:
+    report, resolved = _check(one, loader, chosen)
+    if data is not None:
+        from endmark.api.training import with_data
+
+        report = with_data(report, resolved, chosen, Path(data), max_length)
+    elif beside:
         report = joined(name, beside.name, [_check(beside, loader.for_source_beside(), chosen)[0], report])
     flags = flags_of(source, revision, chosen, overrides)
     return replace(report, skipped=(*report.skipped, *left_alone(name)), _flags=flags)

@@ -13,10 +13,10 @@ from endmark.errors import SourceError
 from endmark.formats.hf.files import read_json, read_text
 from endmark.formats.hf.matching import MatchedSource, has_same_ids
 from endmark.formats.hf.source import Source
+from endmark.models.hf_classes import GENERIC_TOKENIZERS
 from endmark.models.special_tokens import WORDPIECE_UNKNOWN
 
 _LONG_TEXT = 1 << 15
-_GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
 _BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -88,7 +88,7 @@ def source_tokenizer(matched: MatchedSource | None, parse_special: bool) -> HfTo
 def _configure(tokenizer: Tokenizer, source: Source) -> None:
     """In transformers, a model-specific tokenizer class lets tokenizer_config.json override tokenizer.json."""
     config = read_json(source.files, source.folder + "tokenizer_config.json")
-    if not source.tokenizer_class.startswith(_GENERIC_CLASSES):
+    if not source.tokenizer_class.startswith(GENERIC_TOKENIZERS):
         if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
             for key, setting in _BERT_SETTINGS.items():
                 if config[key]:

@@ -9,6 +9,7 @@ from endmark.checks.kind import source_lacks_the_head
 from endmark.checks.stop.needed import StopTokens
 from endmark.checks.stop.turns import Turns
 from endmark.checks.tokenizer.needed import follows_known_vocabulary
+from endmark.checks.untrained.rows import UntrainedToken
 from endmark.contract.compare import Comparison, compare
 from endmark.contract.tokenizer import Mismatch
 from endmark.contract.values import GENERATORS, Evidence, Kind, NeededContract
@@ -29,6 +30,8 @@ class ResolvedModel(IdentifiedModel):
     stops: StopTokens
     source_tokenizer_mismatch: Mismatch | None
     """Where the source splits text unlike the well-known vocabulary whose tokens it has."""
+    untrained: UntrainedToken | None
+    """The token with which the chat template ends an answer, if the weights show that it was never trained."""
     needed: NeededContract
 
     @property

@@ -11,8 +11,9 @@ from endmark.checks.kind import resolve_kind
 from endmark.checks.model import ResolvedModel
 from endmark.checks.stop.needed import StopTokens, resolve_stops
 from endmark.checks.tokenizer.needed import source_tokenizer_mismatch
+from endmark.checks.untrained.needed import is_meant_for_chat, may_be_a_fine_tune, untrained_end
 from endmark.contract.aspects import ASPECTS
-from endmark.contract.values import GENERATORS, NeededContract
+from endmark.contract.values import GENERATORS, Evidence, NeededContract
 from endmark.formats.gguf.metadata import Patch
 from endmark.formats.loaded_model import LoadedModel
 
@@ -32,13 +33,21 @@ def resolve(loaded: LoadedModel) -> ResolvedModel:
     )
     kind, kind_evidence = resolve_kind(model)
     prefix = resolve_added_ids(model, kind, "prefix")
+    stops = resolve_stops(model, kind == "chat", prefix.tokens) if kind in GENERATORS else StopTokens()
+    untrained = untrained_end(model, stops) if kind == "chat" else None
+    if untrained and not is_meant_for_chat(model, stops, untrained.token) and not may_be_a_fine_tune(model):
+        said = "was never trained, so the chat template only comes with a base model"
+        kind, kind_evidence = "base", Evidence("weights", model.vocabulary.describe(untrained.token), said)
+        prefix = resolve_added_ids(model, kind, "prefix")
+        stops = resolve_stops(model, False, prefix.tokens)._replace(shipped_turns=stops.turns)
     resolved = ResolvedModel(
         **{each.name: getattr(model, each.name) for each in fields(IdentifiedModel)},
         kind=kind,
         kind_evidence=kind_evidence,
         prefix=prefix,
         suffix=resolve_added_ids(model, kind, "suffix"),
-        stops=resolve_stops(model, kind == "chat", prefix.tokens) if kind in GENERATORS else StopTokens(),
+        stops=stops,
+        untrained=untrained,
         source_tokenizer_mismatch=source_tokenizer_mismatch(model),
         needed=NeededContract(kind=kind),
     )

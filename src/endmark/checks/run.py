@@ -8,10 +8,12 @@ from endmark.checks import retrieval_limits, sources
 from endmark.checks.findings import Problem, Skipped
 from endmark.checks.kind import unhandled_task
 from endmark.checks.model import ResolvedModel
-from endmark.checks.preconditions import header, source_files, vocabulary
+from endmark.checks.preconditions import conversion, header, saved_tokenizer, source_files, vocabulary
 from endmark.checks.resolve import aspect_modules, resolve
+from endmark.checks.untrained import rules as untrained
 from endmark.contract.aspects import ASPECTS
 from endmark.contract.compare import Comparison, compare
+from endmark.contract.values import Origin
 from endmark.engines.profile import EngineView
 from endmark.engines.registry import PROFILES
 from endmark.formats.hf.tasks import not_handled
@@ -36,6 +38,10 @@ def run_checks(model: ResolvedModel, chosen: Sequence[str]) -> tuple[list[FoundP
     others = (p.name for p in PROFILES.values() if not p.only_if_chosen and (model.generates or not p.runs_hf_folders))
     engines = list(dict.fromkeys([*chosen, *others]))
     views = [model.view(name) for name in engines]
+    # Nothing is said about a GGUF that cannot be made.
+    refusal = conversion.refusal(model)
+    unconverted = [view for view in views if refusal and view.applied.origin is Origin.CONVERTED_GGUF]
+    views = [view for view in views if not any(view is each for each in unconverted)]
     if model.by_processor is None:
         compared = _compared(model, views)
         problems = list(_problems(model, compared))
@@ -46,12 +52,14 @@ def run_checks(model: ResolvedModel, chosen: Sequence[str]) -> tuple[list[FoundP
         again = _compared(other, [other.view(view.name) for view in views if "processor" in view.template_loaders])
         problems = [*_problems(model, compared), *(each for each in _problems(other, again) if each.view)]
         compared += again
+    problems += (FoundProblem(refusal, model, view) for view in unconverted if refusal)
     of_chosen = [comparison for view, comparison in compared if view.name in chosen]
     failed = (view for view in views if view.name in chosen and view.failure)
     skipped = [Skipped(view.name, f"nothing could be verified, because {view.failure}") for view in failed]
     already_listed = {each.check for each in skipped}
     skipped += (each for each in not_verified(of_chosen) if each.check not in already_listed)
-    return problems, [*skipped, *sources.left_unchecked(model)]
+    skipped += (each for module in (sources, saved_tokenizer, untrained) for each in module.left_unchecked(model))
+    return problems, skipped
 
 
 def _compared(model: ResolvedModel, views: list[EngineView]) -> list[tuple[EngineView, Comparison]]:
@@ -60,8 +68,8 @@ def _compared(model: ResolvedModel, views: list[EngineView]) -> list[tuple[Engin
 
 def _problems(model: ResolvedModel, compared: list[tuple[EngineView, Comparison]]) -> Iterator[FoundProblem]:
     # A file must load before its meaning matters.
-    yield from (FoundProblem(problem, model) for problem in source_files.check_model(model))
-    yield from (FoundProblem(problem, model) for problem in vocabulary.check_model(model))
+    for precondition in source_files, saved_tokenizer, vocabulary, untrained:
+        yield from (FoundProblem(problem, model) for problem in precondition.check_model(model))
     explained: dict[str, set[str]] = defaultdict(set)
 
     def found(view: EngineView, problems: Iterator[Problem]) -> Iterator[FoundProblem]:

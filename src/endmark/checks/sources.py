@@ -12,8 +12,9 @@ from endmark.text import excerpt
 
 SOURCE_DISAGREES = Rule("""source-disagrees: A source's own files disagree.
     `add_bos_token` or `add_eos_token` contradicts the post-processor, the tokenizer's EOS is not among the stop tokens
-    of `generation_config.json`, or a named token or id is not a special token of the vocabulary. Or the source is an
-    embedder, and the GGUF has a reranker's head. This is a warning.""")
+    of `generation_config.json`, or a named token or id is not a special token of the vocabulary. Or two files give a
+    token different ids, name different special tokens, or hold different chat templates. Or the source is an embedder,
+    and the GGUF has a reranker's head. This is a warning.""")
 CONVERSION_LOSES = Rule("""conversion-loses: Only the post-processor in `tokenizer.json` says that EOS is appended.
     Older converters miss it, which is how Qwen3-Embedding's GGUFs lost `add_eos_token`. This is a warning.""")
 SOURCE_IGNORED = Rule("""source-ignored: The source files beside a GGUF were not used.
@@ -68,6 +69,7 @@ def _absent_tokens(matched: MatchedSource) -> Iterator[str]:
 def _disagreements(model: ResolvedModel, matched: MatchedSource) -> Iterator[str]:
     source, describe = matched.source, model.vocabulary.describe
     yield from _absent_tokens(matched)
+    yield from source.disagreements
     for flag, tokens in ("add_bos_token", source.added_tokens.prefix), ("add_eos_token", source.added_tokens.suffix):
         if tokens is not None and source.flags.get(flag, bool(tokens)) != bool(tokens):
             yield (

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from endmark.api.checking import check_all
+from endmark.api.checking import check, check_all
 from endmark.api.reports import Report, with_whole_commands
 from endmark.checks.findings import SEVERITIES, Skipped
 from endmark.cli import advice, options
@@ -16,6 +16,8 @@ def configure(parser: ArgumentParser) -> None:
     options.add_model(parser, many=True)
     options.add_engines(parser)
     options.add_format(parser, "sarif", "github")
+    parser.add_argument("--data", metavar="FILE", help="also check training data: a JSONL, JSON or Parquet file")
+    parser.add_argument("--max-length", metavar="N", type=int, help="the tokens to which the trainer truncates a row")
     parser.add_argument(
         "--installed",
         action="store_true",
@@ -33,14 +35,7 @@ def run(arguments: Namespace) -> int:
     if not arguments.model and not arguments.installed:
         raise UsageError("name a MODEL, or pass --installed; see endmark check --help")
     ignored = set(map(options.rule_id, arguments.ignore))
-    with progress_bar("Checking", in_bytes=False) as progress:
-        reports = check_all(
-            arguments.model,
-            installed=arguments.installed,
-            engines=arguments.engine,
-            progress=progress,
-            **options.evidence(arguments),
-        )
+    reports = _reports(arguments)
     reports = [_without(ignored, report) for report in reports]
     findings = [finding for report in reports for finding in report.findings]
     failures = [EndmarkError(finding.evidence) for finding in findings if finding.rule == "unreadable"]
@@ -53,6 +48,16 @@ def run(arguments: Namespace) -> int:
         print_failure(failure)
     failing = () if arguments.fail_on == "never" else SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1]
     return 2 if failures else int(any(finding.severity in failing for finding in findings))
+
+
+def _reports(arguments: Namespace) -> list[Report]:
+    settings = {"engines": arguments.engine, **options.evidence(arguments)}
+    if arguments.data is None and arguments.max_length is None:
+        with progress_bar("Checking", in_bytes=False) as progress:
+            return check_all(arguments.model, installed=arguments.installed, progress=progress, **settings)
+    if arguments.installed or len(arguments.model) != 1:
+        raise UsageError("--data is checked against one model, so name one")
+    return [check(arguments.model[0], data=arguments.data, max_length=arguments.max_length, **settings)]
 
 
 def _without(rules: set[str], report: Report) -> Report:

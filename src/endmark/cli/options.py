@@ -19,7 +19,8 @@ def add_model(parser: ArgumentParser, many: bool = False, help_text: str = MODEL
 
 
 def add_evidence(parser: ArgumentParser) -> None:
-    parser.add_argument("--source", metavar="S", help="the model that the GGUF came from: a folder or a hub name")
+    help_text = "the model that the GGUF came from, or a fine-tune's base: a folder or a hub name"
+    parser.add_argument("--source", metavar="S", help=help_text)
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
     parser.add_argument(
         "--set",

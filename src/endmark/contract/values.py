@@ -116,6 +116,8 @@ class AppliedStops(NamedTuple):
     """Tokens that the engine never lets the model choose."""
     reads_only_eos_key: bool = False
     """Whether, of the keys that the converter writes, the engine reads only `eos_token_id`."""
+    are_of_base_model: bool = False
+    """Whether the engine takes them from an adapter's base model, so that no file of the adapter changes them."""
 
     @property
     def certain(self) -> frozenset[int]:

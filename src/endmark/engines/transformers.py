@@ -30,6 +30,8 @@ def _read(model: LoadedModel, kind: Kind) -> EngineView:
 def _read_folder(model: LoadedModel, kind: Kind) -> EngineView:
     # `generate` ignores the tokenizer's EOS.
     view = read_hf_files(model, kind, lambda source, _: source.loaded_eos_ids.usual)
+    if model.source and (ids := model.source.base_eos_ids) is not None:
+        return view.updated({"stop": AppliedStops(tuple(sorted(ids)), are_of_base_model=True)})
     if model.source and model.source.eos_ids.generation is None and not model.source.eos_ids.has_config:
         return view.updated({"stop": Unknown("the folder has no config.json, so the base model's files decide")})
     return view

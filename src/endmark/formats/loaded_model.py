@@ -8,6 +8,7 @@ from endmark.formats.gguf.metadata import Metadata, NonKeyPatch, Patch
 from endmark.formats.hf.matching import MatchedSource
 from endmark.formats.template.chats import ONE_TURN
 from endmark.formats.template.probes import QUESTION, Rendering
+from endmark.formats.token_rows import TokenRows
 from endmark.text import excerpt, listed
 
 if TYPE_CHECKING:
@@ -58,6 +59,15 @@ class OllamaSettings(NamedTuple):
         return manifest
 
 
+class OutputTable(NamedTuple):
+    """What is known of the table from which a model chooses its next token."""
+
+    rows: TokenRows | None = None
+    trained_tokens: frozenset[int] = frozenset()
+    """Those whose rows an adapter trains, whatever `rows` has for them."""
+    why_unread: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     metadata: Metadata
@@ -83,6 +93,15 @@ class LoadedModel:
     """For a Hugging Face folder, the rows of its embedding table."""
     is_hf_folder: bool = False
     """Whether the model is a Hugging Face folder or repository. `metadata` is then what conversion would give."""
+    output_table: OutputTable | None = None
+    """For a Hugging Face folder with a chat template."""
+    base: "Source | None" = None
+    """The model that a Hugging Face folder was fine-tuned from, if `--source` or an adapter names it."""
+    why_base_unread: str = ""
+    borrows_tokenizer: bool = False
+    """Whether it is an adapter without a tokenizer, so that its base's applies."""
+    pre_tokenizer_hashes: tuple[str, ...] = ()
+    """For a Hugging Face folder: those that llama.cpp's converter may compute. Empty if unknown or not needed."""
     by_processor: "LoadedModel | None" = None
     """For a source whose processor has another chat template than its tokenizer: the model with that one."""
 

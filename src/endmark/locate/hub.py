@@ -89,7 +89,7 @@ class Repository:
             with self._translated_errors():
                 info = self._info()
         except EndmarkError as error:
-            self._snapshot = self._cached_snapshot() if _is_unreachable(error.__cause__) else None
+            self._snapshot = self.cached_snapshot() if _is_unreachable(error.__cause__) else None
             if self._snapshot is None:
                 raise
             held = (path for path in self._snapshot.rglob("*") if path.is_file())
@@ -128,7 +128,8 @@ class Repository:
                 if path.match("*.*.incomplete") and path.is_relative_to(self._cache_folder.resolve()):
                     path.unlink()
 
-    def _cached_snapshot(self) -> Path | None:
+    def cached_snapshot(self) -> Path | None:
+        """The folder that the cache has for the revision. The hub is not asked."""
         root = self._cache_folder
         revision = self.revision or "main"
         reference = root / "refs" / revision

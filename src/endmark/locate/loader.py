@@ -3,19 +3,18 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from endmark.contract.vocabulary import Vocabulary
-from endmark.errors import EndmarkError, NotAModel, RepairInterrupted, SourceError, UsageError
+from endmark.errors import EndmarkError, SourceError, UsageError
 from endmark.formats.gguf.header import Header
 from endmark.formats.gguf.key_patches import set_templates
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.overrides import Overrides, parse_overrides
-from endmark.formats.hf.conversion import predict_metadata
-from endmark.formats.hf.files import Files, Folder, has_source_files
+from endmark.formats.hf.files import Files, has_source_files
 from endmark.formats.hf.matching import MatchedSource, vocabulary_mismatch
-from endmark.formats.hf.tasks import not_handled
 from endmark.formats.loaded_model import LoadedModel, ModelfilePatch, OllamaSettings
 from endmark.formats.ollama.manifest import OllamaModel
 from endmark.formats.template.lenient import with_prelude
@@ -23,12 +22,12 @@ from endmark.formats.template.render import render_go_probes, render_probes
 from endmark.locate.fix_options import FixOptions, borrowed_keys, template_patches
 from endmark.locate.headers import HeaderReader
 from endmark.locate.hub_models import RepositoryWithoutVocabulary
-from endmark.locate.location import LocalPart, Location, has_repair_file
+from endmark.locate.location import LocalPart, Location
 from endmark.locate.names import Found, find_one, find_source, is_hub_name
-from endmark.locate.tensors import Safetensors
 
 if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
+    from endmark.locate.folder_loader import FolderLoader
 
 Name: TypeAlias = str | os.PathLike[str]
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -62,7 +61,6 @@ class Loader:
         """`revision` is for the models if one is on the hub, and otherwise for the source."""
         self._overrides = overrides or {}
         self._fix_options = fix_options or FixOptions()
-        self._rows: dict[str, int | None] = {}
         self._headers = HeaderReader()
         self._neighbours: tuple[Files, Source] | None = None
         self._compared: tuple[Source, Vocabulary, str | None] | None = None
@@ -119,25 +117,15 @@ class Loader:
         )
 
     def _source_alone(self, files: Files) -> LoadedModel:
-        if self._named:
-            raise UsageError(f"{files.name} is a source model already, so --source has nothing to add")
         if self._fix_options.other:
             raise UsageError(f"{files.name} is a source model, and --from repairs a GGUF")
-        if isinstance(files, Folder) and has_repair_file(files.root, "journal"):
-            raise RepairInterrupted(files.name)
-        source = _read_source(files)
-        if source.other_task and not source.tokens.texts:
-            raise NotAModel(files.name, not_handled(source.other_task))
-        metadata = predict_metadata(source)
-        matched = MatchedSource(source, metadata.vocabulary, named=True)
-        overrides = parse_overrides(self._overrides, metadata)
-        # A repair reads the folder again with its files changed, and never its weights.
-        if files.name not in self._rows:
-            self._rows[files.name] = Safetensors(files, source.folder).embedding_rows()
-        rows = self._rows[files.name]
-        return LoadedModel(
-            metadata=metadata, matched_source=matched, overrides=overrides, source_rows=rows, is_hf_folder=True
-        )
+        return self._folders.load(files)
+
+    @cached_property
+    def _folders(self) -> "FolderLoader":
+        from endmark.locate.folder_loader import FolderLoader
+
+        return FolderLoader(self._named, self._overrides)
 
     def _mismatch(self, source: "Source", metadata: Metadata) -> str | None:
         vocabulary = metadata.vocabulary

@@ -56,6 +56,14 @@ class UrlPart(NamedTuple):
         return self
 
 
+def read_exactly(stream: Stream, offset: int, size: int) -> bytes:
+    """Read from the middle of a file. From a server, nothing else is requested."""
+    stream.seek(offset)
+    if isinstance(stream, _RangeReader):
+        stream.wanted_end = offset + size
+    return stream.read(size)
+
+
 def _http_library() -> Any:
     """httpx or its successor, whichever huggingface_hub uses. The two trust different certificate stores."""
     from huggingface_hub import utils
@@ -93,6 +101,7 @@ class _RangeReader:
         self._fetched = 0  # The offset at which the buffer ends.
         self._streamed = 0  # The offset that the open response has reached.
         self.size = 0
+        self.wanted_end = 0  # If this lies ahead, a request ends there.
 
     def read(self, size: int) -> bytes:
         while len(self._buffer) < size and self._fetched < self.size:
@@ -148,7 +157,8 @@ class _RangeReader:
     def _request(self) -> bool:
         """Request the next range, which is as long as all that came before it. Returns True if the file is empty."""
         self.close()
-        wanted = f"bytes={self._fetched}-{self._fetched + max(_FIRST_RANGE, self._fetched) - 1}"
+        end = self.wanted_end if self.wanted_end > self._fetched else self._fetched + max(_FIRST_RANGE, self._fetched)
+        wanted = f"bytes={self._fetched}-{end - 1}"
         request = self._client.build_request(
             "GET", self._part.url, headers=self._headers | {"Range": wanted}, timeout=deadlines.TIMEOUT_SECONDS
         )

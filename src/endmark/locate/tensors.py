@@ -3,9 +3,10 @@
 import json
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from math import prod
 from typing import Any
 
@@ -16,27 +17,45 @@ from endmark.formats.hf.files import Files, read_json
 from endmark.locate.hub import Repository
 from endmark.locate.hub_models import HubPart, RepositoryWithoutVocabulary
 from endmark.locate.location import LocalPart, Location, ModelPart, Stream
+from endmark.locate.ranges import read_exactly
 from endmark.models.hf_classes import EMBEDDING_TENSOR
 from endmark.text import excerpt
 
 _GGML_TYPES = {"F32": F32, "F16": 1, "BF16": 30}
-_EMBEDDING_TABLE = re.compile(EMBEDDING_TENSOR)
 _MAX_INDEX_BYTES = 100 << 20
 _MAX_TENSOR_BYTES = 2 << 30
 
 
 def _read(stream: Stream, start: int, tensor: Tensor, rows: Sequence[int] | None) -> TensorData:
-    size, count = tensor.size or 0, prod(tensor.shape[1:])
-    spans = [(0, size)] if rows is None else [(row * (size // max(count, 1)), size // max(count, 1)) for row in rows]
+    size = tensor.size or 0
+    width = size // max(prod(tensor.shape[1:]), 1)
+    spans = [(0, size)] if rows is None else [(first * width, count * width) for first, count in _runs(rows)]
     if not size or any(at + length > size for at, length in spans) or sum(n for _, n in spans) > _MAX_TENSOR_BYTES:
         raise ModelError(f"the tensor {excerpt(tensor.name)} has an unknown type or an unexpected shape")
     pieces = []
     for at, length in spans:
-        stream.seek(start + tensor.offset + at)
-        pieces.append(stream.read(length))
+        pieces.append(read_exactly(stream, start + tensor.offset + at, length))
         if len(pieces[-1]) != length:
             raise ModelError(f"the tensor {excerpt(tensor.name)} is truncated")
     return TensorData(tensor.shape if rows is None else (tensor.shape[0], len(rows)), tensor.type, b"".join(pieces))
+
+
+def _runs(rows: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The first row and the length of each run of neighbours."""
+    for _, run in groupby(enumerate(rows), key=lambda each: each[1] - each[0]):
+        members = list(run)
+        yield members[0][1], len(members)
+
+
+def as_floats(tensor: TensorData) -> list[Sequence[float]]:
+    """The rows of a table of F32, F16 or BF16, without numpy."""
+    data, width = tensor.data, tensor.shape[0]
+    if tensor.type == _GGML_TYPES["BF16"]:
+        # BF16 is the upper half of an F32.
+        wide = bytearray(2 * len(data))
+        wide[2::4], wide[3::4] = data[::2], data[1::2]
+        data = bytes(wide)
+    return list(struct.iter_unpack(f"<{width}{'e' if tensor.type == _GGML_TYPES['F16'] else 'f'}", data))
 
 
 def read_gguf_tensor(location: Location, name: str, rows: Sequence[int] | None = None) -> TensorData:
@@ -51,25 +70,37 @@ def read_gguf_tensor(location: Location, name: str, rows: Sequence[int] | None =
 class Safetensors:
     """The weights in one folder of a source, in one file or in shards."""
 
-    def __init__(self, files: Files, folder: str) -> None:
+    def __init__(self, files: Files, folder: str, stem: str = "model") -> None:
         self._files = files.repository if isinstance(files, RepositoryWithoutVocabulary) else files
-        self._folder = folder
+        self._folder, self._file = folder, f"{folder}{stem}.safetensors"
+        self._indices: dict[str, tuple[int, dict[str, Any]]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
+    def find(self, pattern: str) -> str | None:
+        """The tensor whose name matches. Of a model that also takes images or sound, the language model's."""
+        names = filter(re.compile(pattern).search, self._shards)
+        return min(names, key=lambda name: ("language" not in name, len(name)), default=None)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The length of a row comes first, as in a GGUF."""
+        part, (_, index) = self._part_and_index(name)
+        try:
+            return tuple(map(int, reversed(index[name]["shape"])))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise SourceError(f"{part.name}: {excerpt(name)} has no shape") from error
+
     def read(self, name: str, rows: Sequence[int] | None = None) -> TensorData:
-        part = self._part(self._shards[name]) if name in self else None
-        if part is None:
-            raise SourceError(f"{self._files.name}: {self._folder}model.safetensors is absent or has no tensor {name}")
-        with part.open() as (stream, _):
-            start, index = _index(stream, part)
-            try:
-                entry = index[name]
-                shape = tuple(map(int, reversed(entry["shape"])))
-                tensor = Tensor(name, shape, _GGML_TYPES[entry["dtype"]], int(entry["data_offsets"][0]))
-            except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
-                raise SourceError(f"{part.name}: {name} is not a tensor of F32, F16 or BF16") from error
+        part, (start, index) = self._part_and_index(name)
+        try:
+            entry = index[name]
+            tensor = Tensor(name, self.shape(name), _GGML_TYPES[entry["dtype"]], int(entry["data_offsets"][0]))
+        except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
+            raise SourceError(f"{part.name}: {excerpt(name)} is not a tensor of F32, F16 or BF16") from error
+        with part.open() as (stream, size):
+            if not 0 <= tensor.offset <= size:
+                raise ModelError(f"the tensor {excerpt(name)} is truncated")
             return _read(stream, start, tensor, rows)
 
     def embedding_rows(self) -> int | None:
@@ -77,22 +108,28 @@ class Safetensors:
 
         None if the file's header is unreadable, as in a Git LFS pointer.
         """
-        with suppress(EndmarkError, LookupError, TypeError, ValueError, OverflowError):
-            name = min(
-                filter(_EMBEDDING_TABLE.search, self._shards), key=lambda name: ("language" not in name, len(name))
-            )
-            if part := self._part(self._shards[name]):
-                with part.open() as (stream, _):
-                    return int(_index(stream, part)[1][name]["shape"][0])
+        with suppress(EndmarkError, IndexError):
+            return self.shape(name)[-1] if (name := self.find(EMBEDDING_TENSOR)) else None
         return None
+
+    def _part_and_index(self, name: str) -> tuple[ModelPart, tuple[int, dict[str, Any]]]:
+        part = self._part(self._shards[name]) if name in self else None
+        if part is None:
+            raise SourceError(f"{self._files.name}: {self._file} is absent or has no tensor {excerpt(name)}")
+        return part, self._index_of(part)
+
+    def _index_of(self, part: ModelPart) -> tuple[int, dict[str, Any]]:
+        if part.name not in self._indices:
+            with part.open() as (stream, _):
+                self._indices[part.name] = _index(stream, part)
+        return self._indices[part.name]
 
     @cached_property
     def _shards(self) -> dict[str, str]:
         """The file of each tensor."""
-        if part := self._part(single := self._folder + "model.safetensors"):
-            with part.open() as (stream, _):
-                return dict.fromkeys(_index(stream, part)[1], single)
-        shards = read_json(self._files, f"{single}.index.json")["weight_map"]
+        if part := self._part(self._file):
+            return dict.fromkeys(self._index_of(part)[1], self._file)
+        shards = read_json(self._files, f"{self._file}.index.json")["weight_map"]
         return {name: self._folder + shards[name].relative_path().rstrip("/") for name in shards.get(dict, {})}
 
     def _part(self, file: str) -> ModelPart | None:

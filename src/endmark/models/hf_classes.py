@@ -6,6 +6,20 @@ EXAMPLE_HUB_NAME = "google-bert/bert-base-cased"
 TOKENIZERS_THAT_ADD_BOS_BY_DEFAULT = ("Llama", "CodeLlama", "Gemma", "Cohere")
 TOKENIZERS_THAT_IGNORE_ADD_BOS_AND_EOS = ("PreTrained", "TokenizersBackend", "GPT2", "Qwen2")
 
+# The class that runs tokenizer.json as it is. transformers 4 knows only this name for it.
+GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
+GENERIC_TOKENIZERS = ("PreTrained", "TokenizersBackend")
+# transformers 5 gives this class a SentencePiece pre-tokenizer, whatever tokenizer.json has.
+SENTENCEPIECE_TOKENIZER = "LlamaTokenizer"
+# It also gives these a pre-tokenizer of their own, which splits text by this pattern.
+PATTERN_OF_TOKENIZER_CLASS = {
+    "GPT2Tokenizer": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "Qwen2Tokenizer": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
+
 # Tokenizer classes that build their own post-processor. Each name is in lower case, without "Tokenizer" and "Fast".
 BERT_TOKENIZERS = ("bert", "distilbert", "electra")
 ROBERTA_TOKENIZERS = ("roberta", "xlmroberta", "camembert")
@@ -20,6 +34,9 @@ SENTENCE_CONFIG_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert",
 EMBEDDING_TENSOR = r"(^|\.)(embed_tokens|word_embeddings|tok_embeddings|embed_in|wte|shared)\.weight$"
 # The output matrix, and the input embeddings that take its place in a model with tied weights.
 LM_HEAD_TENSOR = "lm_head.weight"
+LM_HEAD_MODULES = ("lm_head", "embed_out")
+# The same as a regular expression. PEFT puts `base_layer` into the name of a table that it adapts.
+OUTPUT_TENSOR = r"(^|\.)(lm_head|embed_out)(\.base_layer)?\.weight$|^output\.weight$"
 TIED_EMBEDDING_TENSORS = ("model.embed_tokens.weight", "embed_tokens.weight")
 
 # Models that endmark does not handle, by the end of the class name in `architectures`.

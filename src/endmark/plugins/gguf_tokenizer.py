@@ -13,6 +13,7 @@ from endmark.checks.tokenizer.needed import lacks_pre
 from endmark.contract.pre_tokenization import pre_tokenizer_document
 from endmark.contract.tokenizer import BYTE_LEVEL, Tokenizer
 from endmark.engines.registry import DEFAULT
+from endmark.models.hf_classes import GENERIC_TOKENIZER
 
 
 def repair_tokenizer(folder: Path, resolved: ResolvedModel) -> None:
@@ -37,7 +38,7 @@ def repair_tokenizer(folder: Path, resolved: ResolvedModel) -> None:
         document["pre_tokenizer"] = pre_tokenizer_document(pre_tokenizer.patterns)
         document["model"]["ignore_merges"] = bool(applied.ignores_merges)
     # A model-specific tokenizer class would bring its own pre-tokenizer, and added_tokens_decoder the wrong ids.
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings |= {"tokenizer_class": GENERIC_TOKENIZER}
     settings.pop("added_tokens_decoder", None)
     for stem, content in ("tokenizer", document), ("tokenizer_config", settings):
         (folder / f"{stem}.json").write_text(json.dumps(content), encoding="utf-8")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from endmark.advice import Advice, Command
 from endmark.checks.findings import Finding, Problem, Skipped
 from endmark.checks.model import ResolvedModel
+from endmark.checks.preconditions.conversion import CONVERSION_REFUSED
 from endmark.checks.run import FoundProblem, run_checks
 from endmark.checks.stop.rules import STOP_MISSING
 from endmark.checks.template.rules import OF_THE_TEMPLATE
@@ -19,6 +20,7 @@ from endmark.repair.patches import in_processor_file, patches_for
 from endmark.text import listed
 
 _FIX_THE_GGUF = "after converting, repair the GGUF with `fix --source`"
+_OF_THE_FOLDER = (*OF_THE_TEMPLATE, CONVERSION_REFUSED)
 
 
 class Diagnosis(NamedTuple):
@@ -70,7 +72,7 @@ def _with_patches(found: FoundProblem, is_of_processor: bool) -> Iterator[Proble
             file = model.source.chat_templates.processor_file
             evidence = f"{each.evidence} (with the processor's chat template, in {file})"
             each = replace(each, evidence=evidence, patches=in_processor_file(file, each.patches))
-        yield _after_conversion(each, fixable_later) if is_converted and each.rule not in OF_THE_TEMPLATE else each
+        yield _after_conversion(each, fixable_later) if is_converted and each.rule not in _OF_THE_FOLDER else each
 
 
 def _after_conversion(problem: Problem, fixable_later: bool) -> Problem:
@@ -84,6 +86,9 @@ def _after_conversion(problem: Problem, fixable_later: bool) -> Problem:
 
 def _without_forbidden_patches(problem: Problem, model: ResolvedModel, chosen: Sequence[str]) -> Problem:
     """Patches must not undo the user's `--set`, or make the file unloadable for another of the chosen engines."""
+    if model.borrows_tokenizer and problem.patches:
+        advice = f"save the tokenizer in the adapter's folder, so that `fix` can edit it: {problem.finding().cure}"
+        return replace(problem, patches=(), advice=advice)
     set_by_user = {patch.key: patch.value for patch in model.overrides}
     for patch in problem.patches:
         if set_by_user.get(patch.key, patch.value) != patch.value:

@@ -62,7 +62,7 @@ def _folder_patches(model: ResolvedModel, view: EngineView, edit: Edit) -> Patch
     assert source is not None
     is_converted, eos_ids = view.applied.origin is Origin.CONVERTED_GGUF, source.eos_ids
     match edit.aspect, edit.action:
-        case "stop", "add" if is_converted or (eos_ids.adapter_base is not None and eos_ids.generation is None):
+        case "stop", "add" if is_converted or (source.adapter is not None and eos_ids.generation is None):
             # The converter, and an adapter without a generation config, go by the tokenizer's EOS alone.
             end = end_of_answer(model)
             if (

@@ -14,7 +14,8 @@ EVIDENCE = "source=None overrides=None revision=None"
 # What may be given by position, and then by keyword.
 FUNCTIONS = {
     "show": ("model", EVIDENCE),
-    "check": ("model", f"engines=() {EVIDENCE}"),
+    "check": ("model", f"engines=() {EVIDENCE} data=None max_length=None"),
+    "check_training": ("trainer", "engines=()"),
     "check_all": ("models=()", f"installed=False engines=() progress=None {EVIDENCE}"),
     "diff": ("a b", f"engine=None {EVIDENCE}"),
     "fix": (

@@ -17,34 +17,41 @@ SOURCE_MALFORMED = Rule("""source-malformed: A Hugging Face file was saved in a 
     every prompt, send an empty prompt, or silently ignore `generation_config.json`. The repair corrects the file, or
     removes the empty one.""")
 SOURCE_TOKENIZER = Rule("""source-tokenizer: The source's `tokenizer.json` is damaged, or may be.
-    transformers rewrites that file when it saves a model, and can drop or replace its pre-tokenizer. A pre-tokenizer
-    that contradicts the vocabulary is an error in the folder. A source that splits text unlike the well-known
-    vocabulary whose tokens it has is a warning. `fix` never edits a GGUF to match either, unless you pass
-    `--set pre=NAME`.""")
-_RESTORE = "copy tokenizer.json and tokenizer_config.json from the base model, and add any tokens of your own again"
-_GARBLED = "spaces will be lost, and prompts garbled"
+    transformers rewrites that file when it saves a model, and can drop or replace its pre-tokenizer. A pre-tokenizer or
+    decoder that contradicts the vocabulary is an error in the folder, and so are other merges than its base model's. It
+    is a warning if the folder splits text unlike its base, or unlike the well-known vocabulary whose tokens it has.
+    With `--source BASE`, the repair restores the base's steps in the folder, and keeps its added tokens. `fix` never
+    edits a GGUF to match a damaged source, unless you pass `--set pre=NAME`.""")
+COPY_FROM_BASE = (
+    "copy tokenizer.json and tokenizer_config.json from the base model, and add any tokens of your own again"
+)
+GARBLED = "spaces will be lost, and prompts garbled"
 _REPAIRS = {BOM: "remove the BOM", EMPTY: "remove the empty file"}
 
 
 def check_model(model: ResolvedModel) -> Iterator[Problem]:
-    contradiction = model.source.tokenizer.contradiction if model.source else None
     if model.is_hf_folder:
-        yield from [Problem(SOURCE_TOKENIZER, _GARBLED, contradiction, _RESTORE)] if contradiction else ()
         yield from (replace(_problem(each), patches=_cleaned(each)) for each in _malformations(model))
-    elif contradiction:
+        return
+    if model.source and (contradiction := model.source.tokenizer.contradiction):
         summary = "the source's tokenizer is damaged, so the GGUF's was not compared with it"
-        yield warning(SOURCE_TOKENIZER, summary, f"its {contradiction}", f"in the source, {_RESTORE}")
-    if (example := model.source_tokenizer_mismatch) and (known := model.known_vocabulary):
-        usual, theirs = map(example.quoted, (example.applied, example.needed))
-        evidence = (
-            f'the source splits "{excerpt(example.text)}" as {theirs}, but {known.name}, whose tokens these are, as '
-            f"{usual}; transformers can drop a step of the pre-tokenizer when it saves"
-        )
+        yield warning(SOURCE_TOKENIZER, summary, f"its {contradiction}", f"in the source, {COPY_FROM_BASE}")
+    if model.source_tokenizer_mismatch:
         advice = Advice(
             "use the base model's tokenizer.json in the source; if the source is right: ", set_key("pre=NAME")
         )
         summary = "the source's tokenizer may be damaged, so the GGUF's pre-tokenizer is not changed to match it"
-        yield warning(SOURCE_TOKENIZER, summary, evidence, advice)
+        yield warning(SOURCE_TOKENIZER, summary, unusual_split(model, "the source"), advice)
+
+
+def unusual_split(model: ResolvedModel, subject: str) -> str:
+    example, known = model.source_tokenizer_mismatch, model.known_vocabulary
+    assert example is not None and known is not None
+    usual, theirs = map(example.quoted, (example.applied, example.needed))
+    return (
+        f'{subject} splits "{excerpt(example.text)}" as {theirs}, but {known.name}, whose tokens these are, as '
+        f"{usual}; transformers can drop a step of the pre-tokenizer when it saves"
+    )
 
 
 def check_source_of_gguf(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
@@ -52,7 +59,7 @@ def check_source_of_gguf(model: ResolvedModel, comparison: Comparison) -> Iterat
     if model.source is None or comparison.applied.origin is not Origin.HF_FILES:
         return
     if contradiction := model.source.tokenizer.contradiction:
-        yield Problem(SOURCE_TOKENIZER, _GARBLED, f"the source's {contradiction}", _RESTORE, only_if_chosen=True)
+        yield Problem(SOURCE_TOKENIZER, GARBLED, f"the source's {contradiction}", COPY_FROM_BASE, only_if_chosen=True)
     for each in _malformations(model):
         loses_a_stop_token = _is_ignored(each) and bool(comparison.of("stop", "missing"))
         yield replace(_problem(each), advice="run `fix` on the source", only_if_chosen=not loses_a_stop_token)

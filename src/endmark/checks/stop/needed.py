@@ -27,6 +27,12 @@ class StopTokens(NamedTuple):
     declared: frozenset[int] = frozenset()
     """Those that keys and source files name, and not only a template."""
     source_turns: Turns | None = None
+    shipped_turns: Turns | None = None
+    """For a base model, those of the chat template that it comes with."""
+
+    @property
+    def end_of_answer(self) -> int | None:
+        return self.turns.answer.token if self.turns.answer else self.eos
 
     @property
     def alternatives(self) -> dict[int, frozenset[int]]:

@@ -54,6 +54,8 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
     for difference in comparison.of("stop", "mid-turn", "text", "tag"):
         yield from _early_stop(model, comparison, difference)
     missing = [token for token in comparison.tokens("stop", "missing") if token != overlooked_eos(model, comparison)]
+    # Stopping on a token that the model cannot write would only hide that.
+    missing = [token for token in missing if not (model.untrained and token == model.untrained.token)]
     if missing:
         missing.sort(key=lambda token: token != end_of_answer(model))
         yield _uncertain_stop(model, comparison, missing) or _missing_stop(model, comparison, missing)
@@ -112,8 +114,13 @@ def _uncertain_stop(model: ResolvedModel, comparison: Comparison, missing: list[
         return warning(
             STOP_MISSING, "answers may not stop", evidence, Advice("if they do not: ", set_key(f"eot={missing[0]}"))
         )
+    if comparison.applied.stops.are_of_base_model:
+        stops = describe(comparison.applied.stop)
+        evidence = f"the adapter needs {describe(missing)}, but {comparison.engine} takes its base model's {stops}"
+        advice = f"pass eos_token_id={list(model.needed.stop)} to generate(), or merge the adapter and check the result"
+        return warning(STOP_MISSING, "answers will not stop by default", evidence, advice)
     # A chat model's own generation config, which an adapter's folder lacks, will list its usual end-of-turn token.
-    base = source.eos_ids.adapter_base if model.is_hf_folder else None
+    base = source.adapter.base if source.adapter and model.is_hf_folder and model.base is None else None
     if base and ModelNames(base).suggest_chat_model and all(model.vocabulary.text(t) in TURN_FORMATS for t in missing):
         evidence = f"the adapter's own files do not stop on {describe(missing)}, but its base model's may"
         advice = Advice("check the base or the merged model; or to be sure: ", set_key(f"eos={missing[0]}"))

@@ -9,6 +9,7 @@ from endmark.checks.model import ResolvedModel
 from endmark.checks.stop.needed import MANIFEST_TEMPLATE, OWN_TEMPLATE
 from endmark.checks.stop.turns import Turns
 from endmark.checks.template.absent_tokens import MARKER_ABSENT, absent_tokens
+from endmark.checks.template.generation_prompt import TEMPLATE_PROMPT_DIFFERS, prompt_differs
 from endmark.contract.compare import Comparison
 from endmark.contract.template import RenderingDifference, Template, rendering_differences
 from endmark.contract.values import NOT_APPLICABLE, Edit, Known, Origin, Unknown
@@ -47,6 +48,7 @@ OF_THE_TEMPLATE = (
     TEMPLATE_MISSING,
     TEMPLATE_BROKEN,
     TEMPLATE_NO_PROMPT,
+    TEMPLATE_PROMPT_DIFFERS,
     MARKER_ABSENT,
     TEMPLATE_REFUSES,
     TEMPLATE_DROPS,
@@ -110,6 +112,8 @@ def _explain_own(model: ResolvedModel, comparison: Comparison) -> Iterator[Probl
                 Command("fix", "--set", "KEY=TOKEN"),
             )
         yield _renders_differently(differences, "the GGUF's template", "the source's", advice)
+    if model.own_rendering and not defects:
+        yield from prompt_differs(model.own_rendering)
     yield from _lost_messages(model)
 
 

@@ -41,20 +41,21 @@ def needed_tokenizer(
 
 
 def source_tokenizer_mismatch(model: IdentifiedModel) -> Mismatch | None:
-    """Where a GGUF's source splits text unlike the well-known vocabulary whose tokens it has.
+    """Where a source splits text unlike the well-known vocabulary whose tokens it has.
 
     transformers can drop a step of the pre-tokenizer when it saves, so such a source may be damaged. It may also be
-    a related model that was trained otherwise. Where the GGUF agrees with the source, that is assumed.
+    a related model that was trained otherwise. Where a GGUF agrees with its source, that is assumed.
     """
-    source = model.source.tokenizer if model.source and not model.is_hf_folder else None
+    source = model.source.tokenizer if model.source else None
     if not (source and source.pre_tokenizer and reads_pre(model.metadata, NEWEST)):
         return None
-    if model.is_overridden(keys.PRE_TOKENIZER) or _reproduces(model, source, pre_name(model.metadata)):
+    own = [] if model.is_hf_folder else [pre_name(model.metadata)]
+    if model.is_overridden(keys.PRE_TOKENIZER) or any(_reproduces(model, source, name) for name in own):
         return None
     if (known := model.known_vocabulary) is None or _reproduces(model, source, known.pre):
         return None
     # No `pre` reproduces a few healthy sources exactly, so a small departure is no sign of damage.
-    is_near = any(_is_near(model, source, name) for name in (known.pre, pre_name(model.metadata)))
+    is_near = any(_is_near(model, source, name) for name in (known.pre, *own))
     if is_near and not any(_reproduces(model, source, name) for name in pre_tokenizers(NEWEST)):
         return None
     row = pre_tokenizers(NEWEST)[known.pre]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from endmark.formats.gguf.metadata import NonKeyPatch
-from endmark.formats.hf.files import Files, Node, read_json
+from endmark.formats.hf.files import Node
 
 
 class EosIds(NamedTuple):
@@ -13,8 +13,6 @@ class EosIds(NamedTuple):
     config: tuple[int, ...]
     text_config: tuple[int, ...]
     has_config: bool
-    adapter_base: str | None
-    """For a LoRA adapter, the name of its base model, whose own files are not in the folder."""
 
     @property
     def file(self) -> str:
@@ -34,15 +32,13 @@ class EosIdsPatch(NonKeyPatch):
     dropped: tuple[int, ...] = ()
 
 
-def read_eos_ids(files: Files, config: Node, generation: Node) -> EosIds:
+def read_eos_ids(config: Node, generation: Node) -> EosIds:
     def ids(document: Node) -> tuple[int, ...]:
         return tuple(dict.fromkeys(node.require(int) for node in document["eos_token_id"].one_or_more() if node))
 
-    adapter = read_json(files, "adapter_config.json")
     return EosIds(
         generation=ids(generation) if generation else None,
         config=ids(config),
         text_config=ids(config["text_config"]),
         has_config=bool(config),
-        adapter_base=adapter["base_model_name_or_path"].get(str, "") if adapter and not config else None,
     )

@@ -16,7 +16,11 @@ MAX_FILE_BYTES = 128 << 20
 MAX_VALUES = 8_000_000
 
 # Any one of these JSON files makes a folder a source model.
-_MODEL_FILE_STEMS = ("tokenizer", "tokenizer_config", "config", "generation_config", "special_tokens_map", "modules")
+_MODEL_FILE_STEMS = (
+    *("tokenizer", "tokenizer_config", "special_tokens_map"),
+    *("config", "generation_config", "modules", "adapter_config"),
+)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "tokenizer.model")
 _T = TypeVar("_T")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "a number"}
 

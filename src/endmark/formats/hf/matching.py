@@ -82,6 +82,16 @@ def vocabulary_mismatch(source: "Source", vocabulary: Vocabulary, rows: int = 0)
     )
 
 
+def why_not_its_base(base: "Source", fine_tune: "Source") -> str | None:
+    """A fine-tune may add any number of tokens, and keeps nearly all of its base's."""
+    ours, theirs = fine_tune.tokens, base.tokens
+    ordinary = [token for token in theirs.texts if token not in theirs.added] if ours.complete else []
+    differing = [token for token in ordinary if ours.texts.get(token) != theirs.texts[token]]
+    if len(differing) <= TOLERATED_SHARE * len(ordinary):
+        return None
+    return f'{len(differing):,} of its tokens differ, such as "{excerpt(theirs.texts[differing[0]])}" ({differing[0]})'
+
+
 def has_same_ids(source: "Source", vocabulary: Vocabulary) -> bool:
     """Whether the source's tokenizer can stand in for the GGUF's. Special tokens may have been renamed."""
     tokens = source.tokens

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from endmark.errors import WriteError, reason
-from endmark.formats.hf.files import Files
+from endmark.formats.hf.files import TOKENIZER_FILES, Files
+
+_BESIDE_A_TOKENIZER = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,31 @@ class _Overlay:
     def children(self, folder: str) -> list[str]:
         names = {*self.base.children(folder), *(file for file in self.changed if file.rpartition("/")[0] == folder)}
         return sorted(name for name in names if self.changed.get(name, name))
+
+
+@dataclass(frozen=True)
+class WithTokenizerOf:
+    """An adapter's files, with its base model's tokenizer in place of the one that it lacks."""
+
+    adapter: Files
+    base: Files
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name
+
+    def path(self, file: str) -> Path | None:
+        return self._holder(file).path(file)
+
+    def has(self, file: str) -> bool:
+        return self._holder(file).has(file)
+
+    def children(self, folder: str) -> list[str]:
+        return self.adapter.children(folder)
+
+    def _holder(self, file: str) -> Files:
+        is_of_tokenizer = file in TOKENIZER_FILES or file in _BESIDE_A_TOKENIZER
+        return self.base if is_of_tokenizer and not self.adapter.has(file) else self.adapter
 
 
 @contextmanager

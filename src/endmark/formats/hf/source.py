@@ -7,7 +7,9 @@ from pathlib import PurePosixPath
 from endmark.contract.tokenizer import Tokenizer
 from endmark.contract.values import Evidence, Kind
 from endmark.errors import SourceError
+from endmark.formats.hf.adapter import Adapter, read_adapter_of
 from endmark.formats.hf.chat_templates import ChatTemplates, read_chat_templates
+from endmark.formats.hf.disagreements import decoder_contradiction, find_disagreements
 from endmark.formats.hf.encoding import Encoding, read_encoding
 from endmark.formats.hf.eos_ids import EosIds, read_eos_ids
 from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Files, Folder, Node, has_source_files, read_json
@@ -55,6 +57,15 @@ class Source:
     """The tokenizer's chat templates by name, or the processor's if the tokenizer has none."""
     chat_templates: ChatTemplates
     malformations: tuple[Malformation, ...]
+    disagreements: tuple[str, ...]
+    """Between the files of its tokenizer."""
+    decoder_contradiction: str | None
+    adapter: Adapter | None
+    """Set for a PEFT adapter that has no config.json, so that its base model is loaded first."""
+    base_eos_ids: tuple[int, ...] | None = None
+    """For an adapter, those of its base model, once that has been read."""
+    ties_embeddings: bool
+    was_saved_by_trainer: bool
     modules: tuple[Module, ...]
     pooling: Pooling | None
     prompts: Prompts
@@ -68,6 +79,7 @@ class Source:
     """A description of the model, if it is not a text generator, an embedder or a reranker."""
     model_type: str
     architectures: tuple[str, ...]
+    text_architectures: tuple[str, ...]
     model_names: tuple[str, ...]
     sizes: Mapping[str, int]
 
@@ -79,7 +91,8 @@ class Source:
     def loaded_eos_ids(self) -> EosIds:
         """The EOS ids that engines really load. They ignore a generation_config.json with a byte order mark."""
         is_ignored = any(flaw[:2] == (self.folder + "generation_config.json", BOM) for flaw in self.malformations)
-        return self.eos_ids._replace(generation=None) if is_ignored else self.eos_ids
+        loaded = self.eos_ids._replace(generation=None) if is_ignored else self.eos_ids
+        return loaded._replace(generation=self.base_eos_ids) if loaded.generation is None else loaded
 
     @property
     def is_classifier(self) -> bool:
@@ -140,10 +153,15 @@ def read_source(files: Files) -> Source:
         tokenizer_class=tokenizer_config["tokenizer_class"].get(str, ""),
         has_own_tokenizer_code=bool(tokenizer_config["auto_map"].value),
         has_weights=isinstance(files, Folder) and any(files.root.glob("*.safetensors")),
-        eos_ids=read_eos_ids(files, config, generation),
+        eos_ids=read_eos_ids(config, generation),
         templates=templates.of_tokenizer or templates.of_processor,
         chat_templates=templates,
         malformations=find_malformations(files, [*loaded, *templates.files], configs),
+        disagreements=find_disagreements(files, folder, tokenizer, tokenizer_config, tokens, templates),
+        decoder_contradiction=decoder_contradiction(tokenizer),
+        adapter=read_adapter_of(files),
+        ties_embeddings=(config["tie_word_embeddings"] or text_config["tie_word_embeddings"]).value is True,
+        was_saved_by_trainer=files.has("training_args.bin"),
         modules=modules,
         pooling=read_pooling(files, modules),
         prompts=read_prompts(library_config),
@@ -154,6 +172,7 @@ def read_source(files: Files) -> Source:
         other_task=None if is_supported else other_task(files, config, architectures),
         model_type=model_type,
         architectures=architectures,
+        text_architectures=tuple(node.require(str) for node in text_config["architectures"].one_or_more()),
         model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
         sizes={key: size for key, size in sizes.items() if isinstance(size, int)},
     )

@@ -1,4 +1,4 @@
-"""Runs a tokenizer.json's normalizers and pre-tokenizers on some texts: a job on standard input, JSON out.
+"""Runs a tokenizer.json, or only its first steps, on some texts: a job on standard input, JSON out.
 
 It is a process of its own because their patterns are untrusted, and can loop or make the library panic.
 """
@@ -32,7 +32,24 @@ def _answer(job: dict[str, Any]) -> dict[str, Any]:
     return {text: [normalized(text), pieces(text), pieces(normalized(text))] for text in job["texts"]}
 
 
+def _encodings(job: dict[str, Any]) -> list[list[list[int]]]:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(job["document"])
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+
+    def encoded() -> list[list[int]]:
+        return [tokenizer.encode(job["text"], add_special_tokens=adds).ids[:_MAX_CHARACTERS] for adds in (True, False)]
+
+    encodings = [encoded()]
+    if job["other_pre_tokenizer"]:
+        tokenizer.pre_tokenizer = _loaded("pre_tokenizer", job["other_pre_tokenizer"])
+        encodings.append(encoded())
+    return encodings
+
+
 if __name__ == "__main__":
     job = json.load(sys.stdin)
     sys.path[:0] = job["path"]
-    print(json.dumps(_answer(job)))
+    print(json.dumps(_encodings(job) if "document" in job else _answer(job)))

@@ -2,11 +2,10 @@
 
 from fnmatch import fnmatchcase
 
-from endmark.formats.hf.files import Files, Node
+from endmark.formats.hf.files import TOKENIZER_FILES, Files, Node
 from endmark.models.hf_classes import UNSUPPORTED_CLASSES, UNSUPPORTED_MODEL_TYPES, has_sequence_classifier
 
 CLASSIFIER = "a text classifier"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 def not_handled(task: str) -> str:
@@ -24,7 +23,7 @@ def other_task(files: Files, config: Node, architectures: tuple[str, ...]) -> st
         if any(fnmatchcase(config["model_type"].get(str, ""), pattern) for pattern in patterns):
             return task
     takes_media = files.has("preprocessor_config.json") or config["pretrained_cfg"]
-    return "an image or audio model" if takes_media and not any(map(files.has, _TOKENIZER_FILES)) else None
+    return "an image or audio model" if takes_media and not any(map(files.has, TOKENIZER_FILES)) else None
 
 
 def _label_count(config: Node) -> int:

@@ -38,6 +38,8 @@ class SourceTokens:
     """By role: `bos`, `eos` and so on."""
     model_type: str
     """`BPE`, `Unigram`, `WordPiece`, or empty if unknown."""
+    strips_spaces: bool = False
+    """Whether an added token takes in the white space beside it."""
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -70,7 +72,8 @@ def read_tokens(files: Files, folder: str, tokenizer: Node, config: Node) -> Sou
     if not entries:
         for text, token in _id_table(read_json(files, folder + "added_tokens.json")).items():
             texts[token], added[token] = text, False
-    return SourceTokens(texts, complete, added, _named(files, folder, config), model_type)
+    strips_spaces = any(entry["lstrip"].value or entry["rstrip"].value for _, entry in entries)
+    return SourceTokens(texts, complete, added, _named(files, folder, config), model_type, strips_spaces)
 
 
 def _from_tokenizer(model: Node) -> tuple[dict[int, str], str]:
@@ -110,14 +113,14 @@ def _named(files: Files, folder: str, config: Node) -> dict[str, NamedToken]:
     if "added_tokens_decoder" not in config:
         documents.append(read_json(files, folder + "special_tokens_map.json"))
     return {
-        role: NamedToken(_token_text(document[f"{role}_token"]), document.file)
+        role: NamedToken(token_text(document[f"{role}_token"]), document.file)
         for document in documents
         for role in _ROLES
         if f"{role}_token" in document
     }
 
 
-def _token_text(node: Node) -> str | None:
+def token_text(node: Node) -> str | None:
     if isinstance(node.value, dict):
         return node["content"].require(str)
     if node and not isinstance(node.value, str):

@@ -14,18 +14,18 @@ from endmark.formats.template import worker
 MAX_SECONDS = 3
 MAX_MEMORY_BYTES = 512 << 20
 _POLL_SECONDS = 0.02
-_TOO_SLOW = f"it does not finish in {MAX_SECONDS} seconds"
+_TOO_SLOW = "it does not finish in {seconds} seconds"
 _CRASHED = "it crashes the renderer"
 
 
-def run_worker(job: dict[str, Any]) -> tuple[bytes, str | None]:
+def run_worker(job: dict[str, Any], further_seconds: int = 0) -> tuple[bytes, str | None]:
     """What the worker printed, and why it did not finish, if it did not."""
-    job = job | {"memory": MAX_MEMORY_BYTES, "seconds": MAX_SECONDS}
+    job = job | {"memory": MAX_MEMORY_BYTES, "seconds": MAX_SECONDS + further_seconds}
     printed, cause = _forked(job) if _can_fork() else _spawned(job)
     # The exit status is no guide: it is lost if the host program ignores SIGCHLD or reaps every child itself.
     if printed.endswith(worker.FINISHED.encode()):
         return printed.removesuffix(worker.FINISHED.encode()), None
-    return printed, cause or _CRASHED
+    return printed, (cause or _CRASHED).format(seconds=job["seconds"])
 
 
 def _can_fork() -> bool:
@@ -40,7 +40,7 @@ def _forked(job: dict[str, Any]) -> tuple[bytes, str | None]:
     if child == 0:
         try:
             signal.signal(signal.SIGPROF, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, job["seconds"])
             worker.run(job, os.fdopen(writing, "w"))
             os._exit(0)
         finally:
@@ -66,7 +66,7 @@ def _spawned(job: dict[str, Any]) -> tuple[bytes, str | None]:
             with suppress(BrokenPipeError), child.stdin:
                 child.stdin.write(json.dumps(job | {"path": list(filter(None, sys.path)), "folder": folder}).encode())
             child.stdin = None
-            while not (overrun := _overrun(child.pid)):
+            while not (overrun := _overrun(child.pid, job["seconds"])):
                 with suppress(TimeoutExpired):
                     return child.communicate(timeout=_POLL_SECONDS)[0], None
         finally:
@@ -74,7 +74,7 @@ def _spawned(job: dict[str, Any]) -> tuple[bytes, str | None]:
         return child.communicate()[0], overrun
 
 
-def _overrun(pid: int) -> str | None:
+def _overrun(pid: int, seconds: int) -> str | None:
     """Only Linux enforces a limit on address space, so the parent watches the memory too."""
     import psutil
 
@@ -83,6 +83,6 @@ def _overrun(pid: int) -> str | None:
         processes = [parent := psutil.Process(pid), *(parent.children() if sys.platform == "win32" else ())]
         if any(process.memory_info().rss > MAX_MEMORY_BYTES for process in processes):
             return "it runs out of memory"
-        if any(sum(process.cpu_times()[:2]) > MAX_SECONDS for process in processes):
+        if any(sum(process.cpu_times()[:2]) > seconds for process in processes):
             return _TOO_SLOW
     return None

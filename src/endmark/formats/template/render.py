@@ -1,7 +1,7 @@
 """Renders a model's chat templates, in Jinja or in Go, on the probe chats or on a user's own chat."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from endmark.formats.template.process import run_worker
 from endmark.text import excerpt
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
+_LEAST_ROWS_PER_SECOND = 200
 
 
 def render_probes(templates: Mapping[str, str]) -> Rendering | None:
@@ -37,6 +38,17 @@ def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> s
         cause = excerpt(result.get("refusal") or result.get("broken", ""), 300)
         raise SourceError(f"the source's template fails on this chat: {cause}")
     return str(result["text"])
+
+
+def render_rows(
+    templates: Mapping[str, str], variables: Mapping[str, str], rows: Sequence[Mapping[str, Any]]
+) -> tuple[list[dict[str, str]], str | None]:
+    """For each training chat, its `text` or the template's `refusal`. If the template breaks, fewer, and the cause."""
+    template, tool_template = _chosen(templates)
+    job = {"template": template, "tool_template": tool_template, "variables": variables, "rows": rows}
+    printed, broken = run_worker(job, further_seconds=len(rows) // _LEAST_ROWS_PER_SECOND)
+    results = json.loads(b"[%b]" % printed.rpartition(b"\n")[0].replace(b"\n", b","))
+    return (results[:-1], results[-1]["broken"]) if results and "broken" in results[-1] else (results, broken)
 
 
 def render_go_probes(template: str) -> Rendering:

@@ -17,6 +17,7 @@ from typing import Any, TextIO
 # The last line that a complete run prints.
 FINISHED = "finished\n"
 _MAX_OUTPUT_CHARACTERS = 1 << 18
+_MAX_OUTPUT_OF_ALL_ROWS = 1 << 27
 _MAX_UNDEFINED_VARIABLES = 8
 # The output must be the same on every run, so object addresses are removed and the date is fixed.
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+>")
@@ -117,6 +118,22 @@ def _run_chat(template: Any, chat: dict[str, Any]) -> dict[str, Any]:
     return min(results, key=lambda result: "refusal" in result)
 
 
+def _run_rows(templates: list[Any], job: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Render training chats as transformers does, with no second try."""
+    size = 0
+    for row in job["rows"]:
+        try:
+            text = templates[bool(row.get("tools"))].render(job["variables"], raise_exception=_refuse, **row)
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:
+            yield {"refusal": str(error)[:200]}
+            continue
+        if (size := size + len(text)) > _MAX_OUTPUT_OF_ALL_ROWS:
+            raise MemoryError
+        yield {"text": text}
+
+
 def _results(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     from jinja2 import TemplateSyntaxError
 
@@ -130,6 +147,10 @@ def _results(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         return compiled[text]
 
     try:
+        if "rows" in job:
+            gc.enable()  # Thousands of renderings leave too many cycles.
+            yield from _run_rows([template_for({"uses_tools": each}) for each in (False, True)], job)
+            return
         for chat in job["chats"]:
             yield {"chat": chat["name"]} | _run_chat(template_for(chat), chat)
             if chat["name"] == job["last_basic_chat"]:

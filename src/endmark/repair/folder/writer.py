@@ -14,6 +14,7 @@ from endmark.formats.hf.eos_ids import EosIdsPatch
 from endmark.formats.hf.files import Node, read_bytes
 from endmark.formats.hf.malformed import CleanedFile
 from endmark.formats.hf.modules import pooling_settings
+from endmark.formats.hf.restoring import TokenizerOfBase
 from endmark.formats.hf.source import Source
 from endmark.repair.folder.json_text import with_value
 
@@ -35,6 +36,8 @@ _SAVED_DEFAULTS |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0}
 def new_contents(model: ResolvedModel, patches: Iterable[Patch]) -> dict[str, bytes | None]:
     """By file name, for the files that the patches change. None removes a file."""
     assert model.source is not None
+    if model.borrows_tokenizer:
+        raise UsageError(f"{model.source.name}: the adapter has no tokenizer to edit; save one in its folder first")
     writer, patches = FolderWriter(model, model.source), list(patches)
     # A processor keeps a template of its own, unless the user chose one for the whole model.
     writer.keeps_processor_template = bool(model.by_processor) and not model.has_chosen_template
@@ -64,6 +67,10 @@ class FolderWriter:
             self.change_stop_ids(patch.added, patch.dropped)
         elif isinstance(patch, CleanedFile):
             self._texts[patch.key] = patch.content.decode() or None
+        elif isinstance(patch, TokenizerOfBase):
+            config = self._document(self._source.folder + _TOKENIZER_CONFIG).get(dict, {})
+            for name, path, restored in patch.values(self._source, config):
+                self._set(name, path, restored)
         elif isinstance(patch, TemplateInFile):
             self._set(patch.key, ["chat_template"], patch.template)
         elif patch.key in _ROLES and value is not None:
@@ -142,7 +149,7 @@ class FolderWriter:
             node = self._document(name)[key]
             if node or name.endswith(_TOKENIZER_CONFIG):
                 self._set(name, [key, "content"] if isinstance(node.value, dict) else [key], text)
-        if role == "eos" and (source.eos_ids.adapter_base is None or source.eos_ids.generation is not None):
+        if role == "eos" and (source.adapter is None or source.eos_ids.generation is not None):
             # The old EOS must still stop generation, in the engines that took it from the tokenizer.
             kept = [each for each in self._model.needed.stop if source.tokens.texts.get(each) == old]
             self.change_stop_ids([token, *kept])

@@ -1,0 +1,106 @@
+"""One training sequence. It is searched as text, because a role header has other ids in every context."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import accumulate, groupby, pairwise
+
+from endmark.contract.vocabulary import TokenType, Vocabulary
+
+IGNORED_LABEL = -100
+
+# Byte-level BPE spells each byte as a visible character.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+
+
+class RowSource(Enum):
+    MESSAGES = auto()
+    """endmark rendered it with the chat template that will be served."""
+    PROMPT_AND_COMPLETION = auto()
+    TEXT = auto()
+    """A trainer may still append EOS to it."""
+    IDS = auto()
+    """Exactly what the model is trained on."""
+
+
+@dataclass(slots=True)
+class Row:
+    name: str
+    """Such as `line 12`."""
+    source: RowSource
+    text: bytes
+    ids: Sequence[int] = ()
+    """Empty if the text was not tokenized. Every special token that it spells is then whole, and in the loss."""
+    labels: Sequence[int] = ()
+    starts: Sequence[int] = ()
+    """Where each token starts in `text`, and then where the last one ends."""
+    is_truncated: bool | None = False
+    """None where the limit on a row's length is unknown."""
+    is_chunk: bool = False
+    """Whether packing may have started and ended it in the middle of an example."""
+
+    def index_at(self, offset: int) -> int:
+        return bisect_right(self.starts, offset) - 1
+
+    def has_loss(self, start: int, end: int) -> bool:
+        """Whether a token that starts in this part of the text is in the loss. The first token is never predicted."""
+        if not self.ids:
+            return True
+        labels = self.labels[max(1, bisect_left(self.starts, start)) : bisect_left(self.starts, end)]
+        return labels.count(IGNORED_LABEL) < len(labels)
+
+
+class Spellings(dict[int, bytes]):
+    """The bytes that each token stands for."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.is_byte_level = vocabulary.holds("Ġ") and not vocabulary.holds("<0x0A>")
+
+    def __missing__(self, token: int) -> bytes:
+        vocabulary = self._vocabulary
+        text = vocabulary.text(token) if token in vocabulary else f"[id {token}]"
+        if text in vocabulary.matched_whole or token not in vocabulary:
+            spelled = text.encode()
+        elif self.is_byte_level:
+            spelled = bytes(map(_BYTE_OF.__getitem__, text)) if _BYTE_OF.keys() >= {*text} else text.encode()
+        elif vocabulary.type(token) == TokenType.BYTE or text.startswith("<0x"):
+            spelled = _as_byte(text)
+        else:
+            spelled = text.replace("▁", " ").encode()
+        self[token] = spelled
+        return spelled
+
+    def row(
+        self, name: str, source: RowSource, ids: Sequence[int], labels: Sequence[int], is_truncated: bool | None
+    ) -> Row:
+        pieces = list(map(self.__getitem__, ids))
+        starts = list(accumulate(map(len, pieces), initial=0))
+        return Row(name, source, b"".join(pieces), ids, labels, starts, is_truncated)
+
+
+def _as_byte(text: str) -> bytes:
+    try:
+        return bytes.fromhex(text[3:-1])
+    except ValueError:
+        return text.encode()
+
+
+def sequences(
+    ids: Sequence[int], attention_mask: Sequence[int] | None, position_ids: Sequence[int] | None, pad: int | None
+) -> Iterator[slice]:
+    """The examples in one row of a batch, without padding.
+
+    Packing marks where each starts by a position of 0, or by another number in the attention mask.
+    """
+    start = 0
+    for attended, run in groupby(attention_mask) if attention_mask else [(1, iter(ids))]:
+        end = start + len(list(run))
+        restarts = [index for index in range(start + 1, end) if not position_ids[index]] if position_ids else []
+        for first, last in pairwise([start, *restarts, end]) if attended else ():
+            if ids[first] != pad or ids[first:last].count(pad) < last - first:
+                yield slice(first, last)
+        start = end

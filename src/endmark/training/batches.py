@@ -1,0 +1,84 @@
+"""Reads a trainer's real batches through its real collator, and leaves the trainer as it was."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from endmark.errors import DataError, UsageError
+from endmark.formats.data.examples import TokenizedExample
+
+MAX_ROWS = 10_000
+
+
+class Batch(NamedTuple):
+    numbers: list[int]
+    """Of the dataset's rows that went into it, from 0."""
+    examples: list[TokenizedExample]
+    """One for each row of `input_ids`. A padding-free batch has only one."""
+
+
+def dataset_size(dataset: Any) -> int | None:
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
+    return None if is_stream else len(dataset)
+
+
+def sampled_rows(dataset: Any) -> Iterator[tuple[int, Any]]:
+    """Up to `MAX_ROWS` rows with their numbers: a fixed sample of a large dataset, and the start of a stream."""
+    if (size := dataset_size(dataset)) is not None:
+        numbers = range(size) if size <= MAX_ROWS else random.Random(0).sample(range(size), MAX_ROWS)
+        return ((number, dataset[number]) for number in numbers)
+    try:
+        return enumerate(islice(copy.deepcopy(dataset), MAX_ROWS))
+    except TypeError as error:
+        raise DataError(
+            "the train_dataset is a stream that cannot be copied, so reading it would take rows away from training; "
+            "check a trainer that has a list of its first rows"
+        ) from error
+
+
+def read_batches(trainer: Any) -> Iterator[Batch]:
+    # Making a data loader records it in the accelerator, and sets attributes of the trainer.
+    double = copy.copy(trainer)
+    double.accelerator = copy.copy(trainer.accelerator)
+    double.accelerator.prepare = lambda loader: loader
+    double.data_collator = copy.copy(trainer.data_collator)
+    loader = double.get_train_dataloader()
+    rows, size = sampled_rows(loader.dataset), loader.batch_size or trainer.args.per_device_train_batch_size
+    while numbered := list(islice(rows, size)):
+        numbers = [number for number, _ in numbered]
+        # A collator may change the rows that it is given.
+        yield Batch(numbers, _examples(loader.collate_fn([copy.copy(row) for _, row in numbered])))
+
+
+def _examples(batch: Any) -> list[TokenizedExample]:
+    if not isinstance(batch, Mapping) or batch.get("input_ids") is None or batch.get("labels") is None:
+        found = ", ".join(map(str, batch)) if isinstance(batch, Mapping) else type(batch).__name__
+        raise UsageError(f"check_training needs batches with input_ids and labels, and the collator gives: {found}")
+    ids = torch.as_tensor(batch["input_ids"])
+
+    def rows_of(key: str) -> list[Any]:
+        values = None if batch.get(key) is None else torch.as_tensor(batch[key])
+        return values.long().tolist() if values is not None and values.shape == ids.shape else [None] * len(ids)
+
+    if ids.dim() != 2 or None in (labels := rows_of("labels")):
+        raise UsageError("check_training is for causal language models, whose labels have the shape of input_ids")
+    columns = zip(ids.tolist(), labels, rows_of("attention_mask"), rows_of("position_ids"), strict=True)
+    return [TokenizedExample(row, own, [], mask, positions) for row, own, mask, positions in columns if row]
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """A collator or a dataset may draw random numbers, and training must then draw the same ones."""
+    of_python, of_numpy = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(of_python)
+        numpy.random.set_state(of_numpy)
