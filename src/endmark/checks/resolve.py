@@ -55,6 +55,13 @@ def resolve(loaded: LoadedModel) -> ResolvedModel:
     return replace(resolved, needed=NeededContract(values, kind=kind))
 
 
+def as_chat_model(model: ResolvedModel) -> ResolvedModel:
+    """A base model that ships a chat template, for whoever trains or prompts it with that template."""
+    if model.kind != "base" or not model.untrained:
+        return model
+    return replace(resolve(replace(model.patched(()), output_table=None)), untrained=model.untrained)
+
+
 def resolve_patched(model: ResolvedModel, patches: Iterable[Patch]) -> ResolvedModel:
     return resolve(model.patched(patches))
 

@@ -38,6 +38,8 @@ def check_model(model: ResolvedModel) -> Iterator[Problem]:
     if model.is_hf_folder:
         for evidence in _disagreements(model, matched):
             yield report(SOURCE_DISAGREES, summary, evidence, "make the source's files agree", evidence)
+        for evidence in (each.evidence for each in matched.source.disagreements if each.is_harmless):
+            yield note(SOURCE_DISAGREES, "a file is out of date, and transformers ignores it", evidence, topic=evidence)
         yield from _only_in_post_processor(model, matched)
     else:
         for evidence in _absent_tokens(matched):
@@ -69,7 +71,7 @@ def _absent_tokens(matched: MatchedSource) -> Iterator[str]:
 def _disagreements(model: ResolvedModel, matched: MatchedSource) -> Iterator[str]:
     source, describe = matched.source, model.vocabulary.describe
     yield from _absent_tokens(matched)
-    yield from source.disagreements
+    yield from (each.evidence for each in source.disagreements if not each.is_harmless)
     for flag, tokens in ("add_bos_token", source.added_tokens.prefix), ("add_eos_token", source.added_tokens.suffix):
         if tokens is not None and source.flags.get(flag, bool(tokens)) != bool(tokens):
             yield (

@@ -14,7 +14,7 @@ from endmark.cli import advice, options
 from endmark.cli.engine_options import add_engine_options
 from endmark.cli.output import print_failure, print_lines, progress_bar
 from endmark.cli.report import terminal
-from endmark.cli.verify import outcomes_of
+from endmark.cli.verify import add_max_tokens, answer_lines, outcomes_of
 from endmark.engines.registry import PROFILES, checked_engines
 from endmark.errors import EndmarkError, InPlaceRefused, NotAModel, UsageError
 from endmark.locate.fix_options import FixOptions
@@ -39,15 +39,17 @@ def configure(parser: ArgumentParser) -> None:
         help="overwrite OUT if it exists; accept --from even if its general.name differs",
     )
     parser.add_argument("--verify", action="store_true", help="run the model before and after, as verify does")
+    add_max_tokens(parser)
     add_engine_options(parser, upstream=False)
 
 
 def run(arguments: Namespace) -> int:
     is_folder = arguments.output is None and options.is_folder(arguments.model)
     everything = list(find_all(arguments.model, None)) if is_folder else []
-    if arguments.verify and (is_folder or not (arguments.output or arguments.in_place)):
+    has_ggufs = any(isinstance(found, Location | tuple) for found in everything)
+    if arguments.verify and (has_ggufs or not (arguments.output or arguments.in_place)):
         raise UsageError("--verify needs one model, and -o or --in-place")
-    if any(isinstance(found, Location | tuple) for found in everything):
+    if has_ggufs:
         return _run_on_many(everything, arguments)
     before = outcomes_of(arguments.model, arguments) if arguments.verify else None
     with _advising_a_copy(arguments.model, arguments), progress_bar("Writing") as progress:
@@ -67,7 +69,7 @@ def run(arguments: Namespace) -> int:
     if before is None:
         return _status(repair)
     after = outcomes_of(str(repair.output), arguments)
-    print_lines(["", *terminal.comparison_lines(before, after)])
+    print_lines(["", *terminal.comparison_lines(before, after), *answer_lines(after)])
     return max(_status(repair), any(outcome.status == "fail" for outcome in after))
 
 

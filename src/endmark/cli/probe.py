@@ -5,7 +5,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from endmark.cli import options
-from endmark.cli.verify import OutcomeRow, report
+from endmark.cli.verify import report
 from endmark.errors import UsageError
 from endmark.locate.loader import load_one
 
@@ -30,4 +30,4 @@ def run(arguments: Namespace) -> int:
     api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
     name = arguments.name or (arguments.model[7:] if (arguments.model or "").startswith("ollama:") else None)
     outcomes = asyncio.run(probe(arguments.url, model, api_key, name))
-    return report([OutcomeRow(check, status, str(detail)) for check, status, detail in outcomes], arguments)
+    return report(outcomes, arguments)

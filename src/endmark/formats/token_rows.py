@@ -20,8 +20,6 @@ class TokenRows(NamedTuple):
     special: Mapping[int, Vector]
     """The rows of the tokens in question, and of those that are likely never to have been trained."""
     ordinary: Sequence[Vector]
-    noise: float = 0
-    """The error of a quantized row, as a share of its length."""
 
 
 def sample_rows(

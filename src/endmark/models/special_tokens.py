@@ -11,6 +11,7 @@ UNKNOWN_NAMES = (WORDPIECE_UNKNOWN, "<unk>")
 MASK_NAMES = ("[MASK]", "<mask>")
 
 _PARSED_TAG = re.compile(r"think|thought|reason|tool|function|answer|response", re.IGNORECASE)
+_REASONING_WORD = re.compile(r"think|thought|reason", re.IGNORECASE)
 # gpt-oss writes <|channel|> and <|message|> before each part of its reply.
 _CHANNEL_HEADER = re.compile(r"channel|message\|>", re.IGNORECASE)
 _INFILL_OR_BARRED = re.compile(r"fim|[|｜]", re.IGNORECASE)
@@ -22,6 +23,10 @@ def is_parsed_tag(text: str) -> bool:
     The engine's parser must see such a tag in the reply, which it would not if the tag were a CONTROL token.
     """
     return _PARSED_TAG.search(text) is not None
+
+
+def opens_or_closes_reasoning(text: str) -> bool:
+    return _REASONING_WORD.search(text) is not None
 
 
 def occurs_inside_an_answer(text: str) -> bool:

@@ -7,15 +7,16 @@ from endmark.backends.errors import EngineError
 from endmark.backends.launching import for_vectors, trained_context
 from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.checks.model import ResolvedModel
-from endmark.checks.resolve import resolve
+from endmark.checks.resolve import as_chat_model, resolve
 from endmark.contract.compare import Comparison, compare
 from endmark.contract.values import AppliedContract
 from endmark.errors import EngineFailed
 from endmark.locate.loader import LocatedModel, local_path
 from endmark.proof.chats import compare_chats, template_works
+from endmark.proof.end_token import EndToken, table_of_gguf
 from endmark.proof.outcome import Outcome, pass_or_fail
 from endmark.proof.retrieval import RetrievalComparison
-from endmark.proof.stopping import answers_end, stop_set
+from endmark.proof.stopping import answers_end, asking, stop_set
 from endmark.proof.token_ids import compare_ids, known_limitation
 from endmark.proof.tokens import reference_tokenizer
 from endmark.repair.diagnosis import diagnose
@@ -23,8 +24,8 @@ from endmark.repair.diagnosis import diagnose
 _CONTEXT = 2048
 
 
-async def verify(model: LocatedModel, options: EngineOptions) -> list[Outcome]:
-    resolved, launch = resolve(model.loaded), None
+async def verify(model: LocatedModel, options: EngineOptions, max_tokens: int | None = None) -> list[Outcome]:
+    resolved, launch = as_chat_model(resolve(model.loaded)), None
     if chosen_backend(options):
         options = replace(options, context=options.context or min(_CONTEXT, trained_context(resolved)))
         path, pooling = (
@@ -53,7 +54,8 @@ async def verify(model: LocatedModel, options: EngineOptions) -> list[Outcome]:
             else:
                 outcomes.append(Outcome("stop-set", *stop_set(resolved, differences)))
                 outcomes += [*template_works(diagnosis), *await compare_chats(resolved, engine, reference, limitation)]
-                outcomes.append(Outcome("answers-end", *await answers_end(resolved, engine, outcomes)))
+                end_token = EndToken(resolved, table_of_gguf(model))
+                outcomes += await answers_end(resolved, asking(engine), end_token, outcomes, max_tokens)
         outcomes += await retrieval.compare() if retrieval else ()
     except (EngineFailed, EngineError) as error:
         outcomes.append(Outcome("runs" if outcomes else "loads", "fail", error.message))

@@ -41,7 +41,7 @@ def check_data(path: Path, serving: Serving, max_length: int | None) -> tuple[li
     for batch in _batches(chain.from_iterable(map(unwrapped, read_records(path)))):
         check.add(batch)
     survey, unrendered = check.survey, check.chats_without_template
-    if not survey.rows and not unrendered:
+    if not check.kinds:
         causes = (f"no row can be used; {name}: {why}" for name, why in survey.first_bad_rows)
         raise DataError(f"{path}: {next(causes, 'it has no rows')}")
     findings = training_findings(survey)
@@ -67,7 +67,7 @@ class _DataCheck:
         self.chats_without_template, self.first_chat = 0, ""
         self._serving, self._max_length = serving, max_length
         self._renderer = ChatRenderer(serving)
-        self._kinds: set[type] = set()
+        self.kinds: set[type] = set()
         self._lacks_tokenizer = False
         needed, spell = serving.model.needed, serving.spellings.__getitem__
         self._prefix, self._suffix = (b"".join(map(spell, tokens)) for tokens in (needed.prefix, needed.suffix))
@@ -105,14 +105,14 @@ class _DataCheck:
 
     def not_verified(self) -> Iterator[str]:
         rows = counted(self.survey.rows, "row")
-        if self._kinds - {TokenizedExample}:
+        if self.survey.rows and self.kinds - {TokenizedExample}:
             yield (
                 f"could not verify the labels of the {rows} that were checked, because the trainer makes them; "
                 "endmark.check_training(trainer) reads its real batches"
             )
             if self._max_length is None:
                 yield "could not verify that no row is truncated; pass the trainer's limit with --max-length"
-        if AlpacaExample in self._kinds:
+        if AlpacaExample in self.kinds:
             yield "could not verify the format of Alpaca's fields, because the trainer's prompt decides it"
         if self._lacks_tokenizer:
             yield _NO_TOKENIZER
@@ -124,7 +124,7 @@ class _DataCheck:
             example: Example = example_of(record.value)
         except UnusableRow as error:
             return error.with_traceback(None)
-        self._kinds.add(type(example))
+        self.kinds.add(type(example))
         if not isinstance(example, AlpacaExample):
             return example
         if self._renderer.templates:

@@ -50,10 +50,10 @@ def changed_tokenizer(model: ResolvedModel) -> Iterator[Problem]:
         problem = Problem(SOURCE_TOKENIZER, "replies will be garbled", own.decoder_contradiction, _NAME_THE_BASE)
         yield _repaired(model, problem)
     elif change := next(_changes(model), None):
-        evidence = (
-            f"it {change.in_words(change.applied)}, but its base {change.in_words(change.needed)}; {_TRAINED_WITH}"
+        evidence = f"it {change.in_words(change.applied)}, and its base gives {change.quoted(change.needed)}"
+        problem = Problem(
+            SOURCE_TOKENIZER, _CHANGED, f"{evidence}; {_TRAINED_WITH}", COPY_FROM_BASE, severity="warning"
         )
-        problem = Problem(SOURCE_TOKENIZER, _CHANGED, evidence, COPY_FROM_BASE, severity="warning")
         if change.part == "space_after_special":
             # transformers 5 makes this change on purpose, and a short fine-tune learns it.
             yield replace(problem, advice="keep it, and serve the fine-tune with its own tokenizer")

@@ -55,7 +55,8 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
         yield from _early_stop(model, comparison, difference)
     missing = [token for token in comparison.tokens("stop", "missing") if token != overlooked_eos(model, comparison)]
     # Stopping on a token that the model cannot write would only hide that.
-    missing = [token for token in missing if not (model.untrained and token == model.untrained.token)]
+    if model.untrained and model.untrained.is_certain:
+        missing = [token for token in missing if token != model.untrained.token]
     if missing:
         missing.sort(key=lambda token: token != end_of_answer(model))
         yield _uncertain_stop(model, comparison, missing) or _missing_stop(model, comparison, missing)

@@ -6,7 +6,7 @@ from endmark.checks.findings import Problem, Rule, warning
 from endmark.checks.stop.scanning import text_between
 from endmark.contract.vocabulary import SPECIAL_TOKEN_SHAPE
 from endmark.formats.template.probes import ANSWER, QUESTION, THOUGHT, Rendering
-from endmark.models.special_tokens import occurs_inside_an_answer
+from endmark.models.special_tokens import occurs_inside_an_answer, opens_or_closes_reasoning
 from endmark.text import common_start, excerpt
 
 TEMPLATE_PROMPT_DIFFERS = Rule("""template-prompt-differs: The generation prompt is no prefix of a rendered answer.
@@ -24,8 +24,12 @@ def prompt_differs(rendering: Rendering) -> Iterator[Problem]:
     if not trained or any(text.startswith(prompt.rstrip(" ")) for text in trained):
         return
     shared = max(len(common_start(prompt, text)) for text in trained)
+    # A judge's template quotes the whole chat and always asks for a verdict. Some put an instruction before the header.
+    ends_alike = any(text[shared:].strip(" \n:") and prompt.endswith(text[shared:]) for text in trained)
+    if ends_alike or outputs.get("answer", "").endswith(prompt[shared:]) or opens_or_closes_reasoning(prompt[shared:]):
+        return
     tags = (tag for tag in SPECIAL_TOKEN_SHAPE.finditer(prompt) if occurs_inside_an_answer(tag[0]))
-    if any(not prompt[shared : tag.start()].strip() for tag in tags):
+    if any(tag.end() > shared and not prompt[shared : tag.start()].strip() for tag in tags):
         return
     start = max(0, shared - _CONTEXT)
     evidence = f'the prompt ends "{excerpt(prompt[start:])}", but an answer follows "{excerpt(trained[0][start:])}"'

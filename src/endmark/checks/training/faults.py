@@ -101,7 +101,7 @@ def _judge_ending(row: Row, start: int, limit: int, serving: Serving, verdict: V
     for end in serving.ends.finditer(row.text, start, limit):
         token, index = serving.end_tokens[end[0]], row.index_at(end.start())
         if not row.has_loss(start, end.end()):
-            break
+            continue
         if token is None or (row.ids and row.ids[index] != token):
             fault = fault or RowFault(Cause.SPLIT, *end.span(), token)
         elif row.ids and row.labels[index] != token:

@@ -201,7 +201,7 @@ def _absent(row: Row, serving: Serving, is_document: bool) -> _Words:
         advice = f"the chat template writes nothing after the last answer, so have the trainer append {text}"
         return words._replace(advice=advice, may_be_error=False)
     if row.source is RowSource.MESSAGES:
-        return words._replace(advice="make the chat_template write {{ eos_token }} after each answer")
+        return words._replace(advice=f"make the chat_template write {text} after each answer, the last one too")
     if row.source is RowSource.TEXT and not is_chat:
         advice = f"{words.advice}, unless the trainer does; TRL's SFTTrainer appends eos_token"
         return words._replace(advice=advice, may_be_error=False)

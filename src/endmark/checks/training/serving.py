@@ -12,7 +12,7 @@ from endmark.contract.vocabulary import SPECIAL_TOKEN_SHAPE
 from endmark.formats.gguf import keys
 from endmark.formats.template import probes
 from endmark.formats.template.probes import ANSWER, FOLLOW_UP, QUESTION
-from endmark.models.special_tokens import BOS_NAMES
+from endmark.models.special_tokens import BOS_NAMES, opens_or_closes_reasoning
 from endmark.text import common_start
 
 _NEVER = re.compile(b"(?!)")
@@ -77,6 +77,7 @@ class Serving:
         header = common_start(*filter(None, before_answer))
         shared = common_start(header, text_between(self._output("prompt"), QUESTION))
         candidates = [header] if self.model.turns.missing_generation_prompt else [shared, header]
+        candidates = [cut for text in candidates for cut in (_before_reasoning(text), text)]
         # What also follows an answer ends every turn, and so is not a header.
         after_answer = text_between(self._output("dialogue"), ANSWER, FOLLOW_UP)
         return next((text for text in candidates if text.strip() and not after_answer.startswith(text)), "")
@@ -98,6 +99,12 @@ class Serving:
             return re.compile(re.escape(text.encode()))
         parts = [re.escape(part.strip().encode()) for part in _SPECIAL_TOKEN.split(text) if part.strip()]
         return re.compile(rb"\s{0,4}".join(parts))
+
+
+def _before_reasoning(header: str) -> str:
+    """Whether an answer has reasoning decides which tags follow its header."""
+    tags = (tag for tag in SPECIAL_TOKEN_SHAPE.finditer(header) if opens_or_closes_reasoning(tag[0]))
+    return header[: next((tag.start() for tag in tags), len(header))].removesuffix("<")
 
 
 def _any_of(texts: Iterable[bytes]) -> re.Pattern[bytes]:

@@ -1,11 +1,10 @@
 """What is wrong with a model as the start of a fine-tune, whatever the rows hold."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from endmark.checks.findings import Problem
 from endmark.checks.model import ResolvedModel
-from endmark.checks.resolve import resolve
+from endmark.checks.resolve import as_chat_model
 from endmark.checks.training.rules import severity_by_share
 from endmark.checks.training.serving import Serving
 from endmark.checks.training.survey import Survey
@@ -15,10 +14,7 @@ from endmark.formats.loaded_model import OutputTable
 
 
 def serving_of(model: ResolvedModel, engines: tuple[str, ...]) -> Serving:
-    """A base model that comes with a chat template may be trained into a chat model, so its turns count."""
-    is_base_model = model.kind == "base"
-    as_chat = resolve(replace(model.patched(()), output_table=None)) if is_base_model and model.untrained else model
-    return Serving(as_chat, engines, is_base_model)
+    return Serving(as_chat_model(model), engines, is_base_model=model.kind == "base")
 
 
 def frozen_end_tokens(survey: Survey, table: OutputTable, is_tied: bool) -> Iterator[Problem]:
@@ -29,5 +25,5 @@ def frozen_end_tokens(survey: Survey, table: OutputTable, is_tied: bool) -> Iter
         if table.rows and is_frozen and (untrained := find_untrained(table.rows, token, model.stops.declared)):
             evidence = f"{untrained_evidence(untrained, table.rows.table, model.vocabulary)}, and it is frozen"
             advice = f"train its row, {how_to_train(model, token, is_tied)}"
-            severity = severity_by_share(survey.ends_in_loss[token], survey.rows)
+            severity = severity_by_share(survey.ends_in_loss[token] * untrained.is_certain, survey.rows)
             yield Problem(TOKEN_UNTRAINED, JUNK_FOR_AN_END, evidence, advice, severity=severity)

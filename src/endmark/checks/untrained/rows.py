@@ -1,20 +1,22 @@
 """Tells an untrained row of the output table from a trained one. docs/measurements.md has the calibration."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from math import dist, hypot, isfinite
 from statistics import fmean, median
 from typing import NamedTuple
 
-from endmark.formats.token_rows import TokenRows
+from endmark.formats.token_rows import TokenRows, Vector
 
 # Rows that training never chose move together, and stay this near, as a share of their length.
-_COPY_DISTANCE = 0.03
+_COPY_DISTANCE = 0.018
+# A short fine-tune can move a row only this far, and still teach the model to choose it.
+_UNCERTAIN_DISTANCE = 0.03
+# Of the tokens that a model really writes, one this near to the end-of-turn token was written in its place.
+_JUNK_DISTANCE = 0.15
 # `resize_token_embeddings` puts a new row at the mean. This is its distance from that, as a share of an ordinary row's.
 _MEAN_DISTANCE = 0.22
 _ZERO_LENGTH = 0.001
 _LEAST_ORDINARY_ROWS = 32
-MAX_NOISE = 0.015
-"""Above this error in a quantized row, two copies can no longer be recognised."""
 
 
 class UntrainedToken(NamedTuple):
@@ -23,6 +25,7 @@ class UntrainedToken(NamedTuple):
     """The tokens whose rows are near copies of its own. The model cannot choose between them."""
     sign: str = ""
     """What else shows it, as the rest of a sentence about its row."""
+    is_certain: bool = True
 
 
 def find_untrained(rows: TokenRows, token: int, stops: Collection[int]) -> UntrainedToken | None:
@@ -34,20 +37,36 @@ def find_untrained(rows: TokenRows, token: int, stops: Collection[int]) -> Untra
         return None
     if hypot(*row) <= _ZERO_LENGTH * median(hypot(*each) for each in ordinary):
         return UntrainedToken(token, sign="is zero")
-    mean = list(map(fmean, zip(*ordinary, strict=True)))
-    spread = median(dist(each, mean) for each in ordinary)
-    # Where all rows share a large offset, its length says little.
-    reach = _COPY_DISTANCE * min(hypot(*row), 2 * spread)
-    near = [other for other, theirs in rows.special.items() if other != token and dist(row, theirs) <= reach]
-    if twins := tuple(other for other in near if other not in stops):
-        return UntrainedToken(token, twins)
+    mean, spread = _mean_and_spread(ordinary)
+    distances = {other: dist(row, rows.special[other]) for other in rows.special.keys() - {token, *stops}}
+    length = _length(row, spread)
+    if twins := tuple(sorted(other for other in distances if distances[other] <= _UNCERTAIN_DISTANCE * length)):
+        return UntrainedToken(token, twins, is_certain=min(distances.values()) <= _COPY_DISTANCE * length)
     if dist(row, mean) <= _MEAN_DISTANCE * spread:
         return UntrainedToken(token, sign="is the mean of the other rows, where resize_token_embeddings put it")
     return None
 
 
+def written_in_place_of(rows: TokenRows, token: int, written: Mapping[int, Vector]) -> set[int]:
+    """Those of the tokens that a model wrote which it can hardly tell from `token`."""
+    if (row := rows.special.get(token)) is None or not can_judge(rows):
+        return set()
+    reach = _JUNK_DISTANCE * _length(row, _mean_and_spread(rows.ordinary)[1])
+    return {other for other, theirs in written.items() if other != token and dist(row, theirs) <= reach}
+
+
+def _mean_and_spread(ordinary: Sequence[Vector]) -> tuple[Vector, float]:
+    mean = list(map(fmean, zip(*ordinary, strict=True)))
+    return mean, median(dist(each, mean) for each in ordinary)
+
+
+def _length(row: Vector, spread: float) -> float:
+    """Where all rows share a large offset, they are all near each other by their own length."""
+    return min(hypot(*row), 2 * spread)
+
+
 def can_judge(rows: TokenRows) -> bool:
-    """Not if the table is tiny, constant, quantized too coarsely, or holds what is not a number."""
+    """Not if the table is tiny, constant, or holds what is not a number."""
     ordinary = rows.ordinary
     are_numbers = all(isfinite(hypot(*row)) for row in (*ordinary, *rows.special.values()))
-    return are_numbers and len(set(map(tuple, ordinary))) >= _LEAST_ORDINARY_ROWS and rows.noise <= MAX_NOISE
+    return are_numbers and len(set(map(tuple, ordinary))) >= _LEAST_ORDINARY_ROWS

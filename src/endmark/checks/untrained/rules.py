@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from endmark.advice import Advice, Command
 from endmark.checks.findings import Problem, Rule, Skipped, note, warning
 from endmark.checks.model import ResolvedModel
 from endmark.checks.untrained.needed import is_meant_for_chat
@@ -13,8 +14,8 @@ from endmark.text import listed
 TOKEN_UNTRAINED = Rule("""token-untrained: The end-of-turn token was never trained, so the model cannot choose it.
     Its row in the output table is zero, the mean of the others, or a near copy of other rows. Answers then end in junk
     and go on. The usual cause is a LoRA on a base model, which leaves the embeddings frozen. Only training repairs it.
-    It is a note for a base model that merely ships a chat template, and a warning for a fine-tune that may not be
-    meant for chat.""")
+    It is a note for a base model that merely ships a chat template. It is a warning for a fine-tune that may not be
+    meant for chat, and for a row that has moved a little.""")
 JUNK_FOR_AN_END = "answers will end in junk and not stop"
 
 
@@ -30,6 +31,9 @@ def check_model(model: ResolvedModel) -> Iterator[Problem]:
         yield note(
             TOKEN_UNTRAINED, summary, evidence, f"to teach it that, train {how_to_train(model, untrained.token)}"
         )
+    elif not untrained.is_certain:
+        advice = Advice("to see whether they do, run ", Command("verify"))
+        yield warning(TOKEN_UNTRAINED, "answers may end in junk and not stop", evidence, advice)
     elif is_meant_for_chat(model, model.stops, untrained.token):
         yield Problem(TOKEN_UNTRAINED, JUNK_FOR_AN_END, evidence, advice)
     else:
@@ -48,7 +52,8 @@ def left_unchecked(model: ResolvedModel) -> Iterator[Skipped]:
 def untrained_evidence(untrained: UntrainedToken, table: str, vocabulary: Vocabulary) -> str:
     twins = listed(map(vocabulary.describe, untrained.twins), most=2)
     sign = untrained.sign or f"is a near copy of that of {twins}"
-    return f"{vocabulary.describe(untrained.token)} was never trained: its row in {table} {sign}"
+    verdict = "was never trained" if untrained.is_certain else "was hardly trained, if at all"
+    return f"{vocabulary.describe(untrained.token)} {verdict}: its row in {table} {sign}"
 
 
 def how_to_train(model: ResolvedModel, token: int, is_tied: bool | None = None) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from endmark.api.reports import Report
 from endmark.checks.findings import Skipped
 from endmark.contract.values import contract_document
+from endmark.proof.outcome import Outcome
 
 if TYPE_CHECKING:
     from endmark.api.describing import Description
@@ -59,12 +60,17 @@ def _skipped_document(skipped: Iterable[Skipped]) -> list[dict[str, str]]:
     return [{"check": each.check, "reason": each.reason} for each in skipped]
 
 
-def outcomes_document(outcomes: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
-    checks = [{"name": name, "status": status, "detail": detail} for name, status, detail in outcomes]
-    return {"schema": SCHEMA, "checks": checks}
+def outcomes_document(outcomes: Iterable[Outcome]) -> dict[str, Any]:
+    return {"schema": SCHEMA, "checks": list(map(_outcome_document, outcomes))}
 
 
-def outcomes_of_many_document(results: Iterable[tuple[str, Iterable[tuple[str, str, str]]]]) -> dict[str, Any]:
+def _outcome_document(outcome: Outcome) -> dict[str, Any]:
+    answers = [{"question": each.question, "text": each.text, "ended": each.has_ended} for each in outcome.answers]
+    document = {"name": outcome.name, "status": outcome.status, "detail": str(outcome.detail)}
+    return document | ({"answers": answers} if answers else {})
+
+
+def outcomes_of_many_document(results: Iterable[tuple[str, Iterable[Outcome]]]) -> dict[str, Any]:
     checks = [{"model": model, **check} for model, found in results for check in outcomes_document(found)["checks"]]
     return {"schema": SCHEMA, "checks": checks}
 

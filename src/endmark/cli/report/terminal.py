@@ -11,6 +11,7 @@ from endmark.api.reports import Report, how_to_repair, report_lines, with_whole_
 from endmark.checks.findings import Skipped
 from endmark.colours import style
 from endmark.contract.values import GENERATORS, Contract
+from endmark.proof.outcome import Outcome
 from endmark.text import counted, excerpt, listed, printable
 
 if TYPE_CHECKING:
@@ -127,9 +128,9 @@ def repair_lines(repair: "Repair", undo_command: str | None, check_command: str)
     yield from map(printable, repair.notes)
 
 
-def comparison_lines(before: Sequence[tuple[str, str, str]], after: Sequence[tuple[str, str, str]]) -> Iterator[str]:
+def comparison_lines(before: Sequence[Outcome], after: Sequence[Outcome]) -> Iterator[str]:
     """The checks of two runs of `verify`, side by side, with the detail of each side that has something to say."""
-    runs = [{name: (status, detail) for name, status, detail in run} for run in (before, after)]
+    runs = [{name: (status, detail) for name, status, detail, _ in run} for run in (before, after)]
     rows = [("check", "before", "after", "detail")]
     for name in dict.fromkeys([*runs[1], *runs[0]]):
         (old, old_detail), (new, new_detail) = (run.get(name, ("", "")) for run in runs)

@@ -69,6 +69,7 @@ CAUSAL = "attention.causal"
 CLASSIFIER_LABELS = "classifier.output_labels"
 
 EMBEDDINGS = "token_embd.weight"
+OUTPUT = "output.weight"
 SEGMENT_EMBEDDINGS = "token_types.weight"
 # A reranker's head: the optional first layer, and the layer that gives the score.
 POOLER = "cls.weight"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from endmark.formats.hf import steps
 from endmark.formats.hf.chat_templates import ChatTemplates
@@ -13,14 +14,21 @@ from endmark.text import excerpt
 _MAX_OF_A_KIND = 3
 
 
+class Disagreement(NamedTuple):
+    evidence: str
+    is_harmless: bool = False
+    """Whether engines ignore the file that is out of date."""
+
+
 def find_disagreements(
     files: Files, folder: str, tokenizer: Node, config: Node, tokens: SourceTokens, templates: ChatTemplates
-) -> tuple[str, ...]:
+) -> tuple[Disagreement, ...]:
+    named = _of_named_tokens(config, read_json(files, folder + "special_tokens_map.json"))
     kinds = (
-        _of_added_tokens(tokenizer, config),
-        _of_post_processor(tokenizer["post_processor"], tokens, depth=0),
-        _of_named_tokens(config, read_json(files, folder + "special_tokens_map.json")),
-        _of_templates(config, templates),
+        map(Disagreement, _of_added_tokens(tokenizer, config)),
+        map(Disagreement, _of_post_processor(tokenizer["post_processor"], tokens, depth=0)),
+        (Disagreement(each, is_harmless="added_tokens_decoder" in config) for each in named),
+        map(Disagreement, _of_templates(config, templates)),
     )
     return tuple(each for kind in kinds for each in islice(kind, _MAX_OF_A_KIND))
 

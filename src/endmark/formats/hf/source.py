@@ -9,7 +9,7 @@ from endmark.contract.values import Evidence, Kind
 from endmark.errors import SourceError
 from endmark.formats.hf.adapter import Adapter, read_adapter_of
 from endmark.formats.hf.chat_templates import ChatTemplates, read_chat_templates
-from endmark.formats.hf.disagreements import decoder_contradiction, find_disagreements
+from endmark.formats.hf.disagreements import Disagreement, decoder_contradiction, find_disagreements
 from endmark.formats.hf.encoding import Encoding, read_encoding
 from endmark.formats.hf.eos_ids import EosIds, read_eos_ids
 from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Files, Folder, Node, has_source_files, read_json
@@ -57,7 +57,7 @@ class Source:
     """The tokenizer's chat templates by name, or the processor's if the tokenizer has none."""
     chat_templates: ChatTemplates
     malformations: tuple[Malformation, ...]
-    disagreements: tuple[str, ...]
+    disagreements: tuple[Disagreement, ...]
     """Between the files of its tokenizer."""
     decoder_contradiction: str | None
     adapter: Adapter | None

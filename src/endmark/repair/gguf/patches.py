@@ -160,7 +160,7 @@ def _pair(model: ResolvedModel, view: EngineView, wanted: Pair) -> Patches:
 def _yes_no_head(model: ResolvedModel) -> Patches:
     """A yes/no reranker's head is two rows of its output table, which is the embedding table where they are tied."""
     metadata, answers = model.metadata, model.needed.answers
-    table = metadata.tensors.get("output.weight") or metadata.tensors.get(keys.EMBEDDINGS)
+    table = metadata.tensors.get(keys.OUTPUT) or metadata.tensors.get(keys.EMBEDDINGS)
     loads_a_head = metadata.architecture in NEWEST.yes_no_heads and model.can_add_tensors
     if not (loads_a_head and answers and table and table.size and table.shape[1:] == (len(model.vocabulary),)):
         return ()

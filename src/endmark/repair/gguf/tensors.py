@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
 from endmark.errors import ModelError
+from endmark.formats.gguf import keys
 from endmark.formats.gguf.header import Header, Tensor, TensorData, aligned
 from endmark.formats.gguf.metadata import NewTensor, Patch
 from endmark.formats.gguf.values import encode_string
@@ -30,7 +31,7 @@ def _fetch(model: LocatedModel, patch: NewTensor) -> TensorData:
         # Prefer the source's rows, which are not quantized, but only if the user named the source. Files that merely
         # lie beside the GGUF may come from another training run.
         weights = Safetensors(matched.source.files, matched.source.folder) if matched and matched.named else None
-        names = [LM_HEAD_TENSOR] if patch.origin == "output.weight" else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
+        names = [LM_HEAD_TENSOR] if patch.origin == keys.OUTPUT else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
         if weights and (name := next((name for name in names if name in weights), None)):
             tensor = weights.read(name, patch.rows)
         else:

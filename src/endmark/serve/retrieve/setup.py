@@ -145,7 +145,7 @@ class _RerankerChoice:
                 return self._by_engine(layout, inputs)
             return YesNoReranker(inputs=inputs, activation=activation, layout=layout, answers=answers)
 
-        can_generate = "cls.output.weight" not in tensors or "output.weight" in tensors
+        can_generate = keys.CLASSIFIER not in tensors or keys.OUTPUT in tensors
         if len(answers) == 2 and can_generate and (self._is_upstream or not self._scored):
             return RetrieverSetup(None, by_answers)
         head = None if self._is_upstream else self._head()
@@ -218,7 +218,7 @@ class _RerankerChoice:
 
 
 def _label_count(resolved: ResolvedModel) -> int:
-    if head := resolved.metadata.tensors.get("cls.output.weight"):
+    if head := resolved.metadata.tensors.get(keys.CLASSIFIER):
         return math.prod(head.shape[1:])
     dense = [module.dense for module in (resolved.source.modules if resolved.source else ()) if module.dense]
     return dense[-1].outputs if dense else 1

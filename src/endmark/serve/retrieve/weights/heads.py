@@ -53,7 +53,7 @@ def normed_head_settings(resolved: ResolvedModel, settings: Settings | None) -> 
     Earlier converters dropped these settings.
     """
     metadata = resolved.metadata
-    if not {"cls.weight", "cls.norm.weight", "cls.output.weight"} <= metadata.tensors.keys():
+    if not {"cls.weight", "cls.norm.weight", keys.CLASSIFIER} <= metadata.tensors.keys():
         return None
     if settings and (names := HEADS.get(settings.source.model_type)) and names.norm:
         return _stated_head_settings(settings)
@@ -89,18 +89,18 @@ def file_head(model: LocatedModel, resolved: ResolvedModel, head_settings: HeadS
 
 def yes_no_head(model: LocatedModel) -> RerankHead:
     """A softmax over the file's two rows is the sigmoid of their difference."""
-    rows = read_gguf_array(model, "cls.output.weight")
+    rows = read_gguf_array(model, keys.CLASSIFIER)
     return RerankHead("last", [layers.affine("cls.output", np.atleast_2d(rows)[:2], None), _first_minus_second])
 
 
 def logit_head(model: LocatedModel, resolved: ResolvedModel, settings: Settings, tokens: Sequence[int]) -> RerankHead:
     """Computes a language model's logit for one token, minus that for an optional second, like a LogitScore module."""
     tensors = resolved.metadata.tensors
-    if "output.weight" in tensors or "cls.output.weight" not in tensors:
-        rows = read_gguf_array(model, "output.weight" if "output.weight" in tensors else "token_embd.weight", tokens)
+    if keys.OUTPUT in tensors or keys.CLASSIFIER not in tensors:
+        rows = read_gguf_array(model, keys.OUTPUT if keys.OUTPUT in tensors else keys.EMBEDDINGS, tokens)
     elif set(tokens) <= set(answers := resolved.needed.answers or ()):
         # The converter keeps only these rows of a yes/no reranker's output table.
-        rows = read_gguf_array(model, "cls.output.weight", [answers.index(token) for token in tokens])
+        rows = read_gguf_array(model, keys.CLASSIFIER, [answers.index(token) for token in tokens])
     else:
         scored = resolved.vocabulary.describe_all(tokens)
         raise SourceError(
