@@ -19,6 +19,7 @@ if __name__ == "__main__":
     for repo, precisions in PRECISIONS.items():
         for precision in precisions:
             converted(repo, precision)
+    real_models.snapshot(real_models.SMOL_BASE)
     real_models.projector(SMOL_VLM)
     real_models.never_stopping_smol()
     real_models.last_token_smol()

@@ -16,6 +16,7 @@ from support.engines import CACHE
 from support.headers import finish
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_BASE = "HuggingFaceTB/SmolLM2-135M"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"

@@ -1,5 +1,7 @@
 """Loads a Hugging Face folder or a PEFT adapter in transformers, and generates with it."""
 
+import sys
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +28,9 @@ class TransformersModel:
         if source.adapter:
             import_module("peft")  # Without it, say so before the base model is loaded.
         transformers.logging.set_verbosity_error()
+        warnings.filterwarnings("ignore", module="peft")
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
         if threads:
             torch.set_num_threads(threads)
         files = source.files

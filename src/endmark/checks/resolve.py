@@ -59,7 +59,8 @@ def as_chat_model(model: ResolvedModel) -> ResolvedModel:
     """A base model that ships a chat template, for whoever trains or prompts it with that template."""
     if model.kind != "base" or not model.untrained:
         return model
-    return replace(resolve(replace(model.patched(()), output_table=None)), untrained=model.untrained)
+    as_chat = resolve(replace(model.patched(()), output_table=None))
+    return replace(as_chat, untrained=model.untrained, output_table=model.output_table)
 
 
 def resolve_patched(model: ResolvedModel, patches: Iterable[Patch]) -> ResolvedModel:

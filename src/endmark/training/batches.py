@@ -12,6 +12,7 @@ import torch
 
 from endmark.errors import DataError, UsageError
 from endmark.formats.data.examples import TokenizedExample
+from endmark.text import excerpt
 
 MAX_ROWS = 10_000
 
@@ -52,8 +53,13 @@ def read_batches(trainer: Any) -> Iterator[Batch]:
     rows, size = sampled_rows(loader.dataset), loader.batch_size or trainer.args.per_device_train_batch_size
     while numbered := list(islice(rows, size)):
         numbers = [number for number, _ in numbered]
-        # A collator may change the rows that it is given.
-        yield Batch(numbers, _examples(loader.collate_fn([copy.copy(row) for _, row in numbered])))
+        try:
+            # A collator may change the rows that it is given.
+            batch = loader.collate_fn([copy.copy(row) for _, row in numbered])
+        except Exception as error:
+            cause = excerpt(f"{type(error).__name__}: {error}", 300)
+            raise DataError(f"the collator fails on the batch of row {numbers[0] + 1}: {cause}") from error
+        yield Batch(numbers, _examples(batch))
 
 
 def _examples(batch: Any) -> list[TokenizedExample]:

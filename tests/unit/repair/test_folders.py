@@ -28,7 +28,7 @@ from support.templates import REFUSES_LATE_SYSTEM, turns
 
 ENGINES = ("vllm", "transformers", "mlx-lm", "sglang")
 NO_GENERATION = {"generation_config.json": None}
-ADAPTER = NO_GENERATION | {"config.json": None, "adapter_config.json": {"base_model_name_or_path": "org/base-it"}}
+ADAPTER = NO_GENERATION | {"config.json": None, "adapter_config.json": {"base_model_name_or_path": "/absent/base-it"}}
 VISION = NO_GENERATION | {
     "config.json": {"model_type": "idefics3", "text_config": CONFIG | {"top_k": 5, "max_length": 20}},
     "chat_template.json": {"chat_template": chatml("<|fertig|>")},

@@ -118,7 +118,8 @@ def _uncertain_stop(model: ResolvedModel, comparison: Comparison, missing: list[
     if comparison.applied.stops.are_of_base_model:
         stops = describe(comparison.applied.stop)
         evidence = f"the adapter needs {describe(missing)}, but {comparison.engine} takes its base model's {stops}"
-        advice = f"pass eos_token_id={list(model.needed.stop)} to generate(), or merge the adapter and check the result"
+        ids = sorted({*model.needed.stop, *comparison.applied.stop})
+        advice = f"pass eos_token_id={ids} to generate(), or merge the adapter and check the result"
         return warning(STOP_MISSING, "answers will not stop by default", evidence, advice)
     # A chat model's own generation config, which an adapter's folder lacks, will list its usual end-of-turn token.
     base = source.adapter.base if source.adapter and model.is_hf_folder and model.base is None else None

@@ -45,6 +45,7 @@ class Survey:
     _tallies: dict[Cause, Tally] = field(default_factory=dict)
     _unended_and_longest: Tally | None = None
     _has_document_with_bos: bool = False
+    _has_chunk_of_a_chat: bool = False
 
     def add(self, row: Row) -> None:
         self.rows += 1
@@ -54,6 +55,8 @@ class Survey:
         self.has_chat_rows |= not verdict.is_document
         if verdict.is_document and not self._has_document_with_bos:
             self._has_document_with_bos = self.serving.bos.search(row.text) is not None
+        if row.is_chunk and not self._has_chunk_of_a_chat:
+            self._has_chunk_of_a_chat = self.serving.answer_header.search(row.text) is not None
         if len(row.ids) > self.longest:
             self.longest = len(row.ids)
             self._settle_longest(Cause.ABSENT)
@@ -87,6 +90,8 @@ class Survey:
             Cause.ABSENT_AFTER_DOCUMENT: bool(self.ends_in_loss),
             Cause.BOS_MISSING: self._has_document_with_bos,
         }
+        # A chunk from the middle of a message has no role header.
+        unneeded |= dict.fromkeys((Cause.NOT_A_CHAT, Cause.OTHER_FORMAT), self._has_chunk_of_a_chat)
         return {cause: self._tallies[cause] for cause in Cause if cause in self._tallies and not unneeded.get(cause)}
 
     def _settle_longest(self, cause: Cause) -> None:

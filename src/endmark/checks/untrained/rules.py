@@ -9,6 +9,7 @@ from endmark.checks.model import ResolvedModel
 from endmark.checks.untrained.needed import is_meant_for_chat
 from endmark.checks.untrained.rows import UntrainedToken, can_judge
 from endmark.contract.vocabulary import Vocabulary
+from endmark.formats.gguf import keys
 from endmark.text import listed
 
 TOKEN_UNTRAINED = Rule("""token-untrained: The end-of-turn token was never trained, so the model cannot choose it.
@@ -26,6 +27,7 @@ def check_model(model: ResolvedModel) -> Iterator[Problem]:
     evidence = untrained_evidence(untrained, model.output_table.rows.table, model.vocabulary)
     evidence += ", and the adapter does not train it" if model.source.adapter else ""
     advice = f"no metadata repairs this; train again {how_to_train(model, untrained.token)}"
+    advice += "" if model.source.adapter else ". If all weights were trained, train for longer"
     if model.kind == "base":
         summary = "this is a base model that ships a chat template, and will not end a chat's answers"
         yield note(
@@ -59,7 +61,10 @@ def untrained_evidence(untrained: UntrainedToken, table: str, vocabulary: Vocabu
 def how_to_train(model: ResolvedModel, token: int, is_tied: bool | None = None) -> str:
     """The other special tokens of the template are as new to the model, so they are trained too."""
     tokens = sorted({token, *(model.stops.shipped_turns or model.turns).delimiters})
-    is_tied = any(each and each.ties_embeddings for each in (model.source, model.base)) if is_tied is None else is_tied
+    if is_tied is None and model.is_hf_folder:
+        is_tied = any(each and each.ties_embeddings for each in (model.source, model.base))
+    elif is_tied is None:
+        is_tied = keys.OUTPUT not in model.metadata.tensors
     indices = json.dumps(tokens if is_tied else {"embed_tokens": tokens, "lm_head": tokens})
     return (
         'with LoraConfig(modules_to_save=["embed_tokens", "lm_head"]); '
