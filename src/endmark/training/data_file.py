@@ -1,6 +1,7 @@
 """Surveys a file of training data, as a trainer would turn it into rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -38,8 +39,11 @@ _NO_TOKENIZER = "could not verify --max-length, because this kind of vocabulary 
 
 def check_data(path: Path, serving: Serving, max_length: int | None) -> tuple[list[Finding], list[Skipped]]:
     check = _DataCheck(serving, max_length)
-    for batch in _batches(chain.from_iterable(map(unwrapped, read_records(path)))):
-        check.add(batch)
+    batches = map(check.rows_of, _batches(chain.from_iterable(map(unwrapped, read_records(path)))))
+    # Tokenizing takes longest, and leaves the interpreter free to read and render the next batch.
+    for rows in batches if max_length is None else _one_behind(check.truncated, batches):
+        for row in rows:
+            check.survey.add(row)
     survey, unrendered = check.survey, check.chats_without_template
     if not check.kinds:
         causes = (f"no row can be used; {name}: {why}" for name, why in survey.first_bad_rows)
@@ -61,6 +65,15 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield batch
 
 
+def _one_behind(work: Callable[[list[Row]], list[Row]], batches: Iterable[list[Row]]) -> Iterator[list[Row]]:
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(work, [])
+        for batch in batches:
+            done, pending = pending, thread.submit(work, batch)
+            yield done.result()
+        yield pending.result()
+
+
 class _DataCheck:
     def __init__(self, serving: Serving, max_length: int | None) -> None:
         self.survey = Survey(serving)
@@ -73,7 +86,7 @@ class _DataCheck:
         self._prefix, self._suffix = (b"".join(map(spell, tokens)) for tokens in (needed.prefix, needed.suffix))
         self._eos = serving.variables.get("eos_token", "")
 
-    def add(self, records: list[Record]) -> None:
+    def rows_of(self, records: list[Record]) -> list[Row]:
         examples = [(record.name, self._example(record)) for record in records]
         chats = [(name, each) for name, each in examples if isinstance(each, ChatExample)]
         rendered = self._renderer.render(chats) if self._renderer.templates else None
@@ -99,16 +112,13 @@ class _DataCheck:
                 self.survey.add_bad_row(name, str(error))
             except UnicodeEncodeError:
                 self.survey.add_bad_row(name, "it is not UTF-8, or has half of a surrogate pair")
-        for start in range(0, len(rows), _TEXTS_PER_CALL):
-            for row in self._truncated(rows[start : start + _TEXTS_PER_CALL]):
-                self.survey.add(row)
+        return rows
 
     def not_verified(self) -> Iterator[str]:
-        rows = counted(self.survey.rows, "row")
         if self.survey.rows and self.kinds - {TokenizedExample}:
             yield (
-                f"could not verify the labels of the {rows} that were checked, because the trainer makes them; "
-                "endmark.check_training(trainer) reads its real batches"
+                f"checked the text of {counted(self.survey.rows, 'row')}, but could not verify the labels, because the "
+                "trainer makes them; endmark.check_training(trainer) reads its real batches"
             )
             if self._max_length is None:
                 yield "could not verify that no row is truncated; pass the trainer's limit with --max-length"
@@ -153,22 +163,19 @@ class _DataCheck:
             raise UnusableRow("it is only padding")
         return rows
 
-    def _truncated(self, rows: list[Row]) -> list[Row]:
-        """A token has at least one byte, so a short text is not tokenized. SentencePiece may put a space first."""
-        limit = self._max_length
-        long = [index for index, row in enumerate(rows) if limit and not row.ids and len(row.text) >= limit]
-        if not long or limit is None:
+    def truncated(self, rows: list[Row]) -> list[Row]:
+        """A token has at least one byte, so a short text need not be tokenized."""
+        limit, spell = self._max_length or 0, self._serving.spellings.__getitem__
+        long = [row for row in rows if not row.ids and len(row.text) >= limit]
+        if not long or self._tokenizer is None:
+            self._lacks_tokenizer |= bool(long)
             return rows
-        if self._tokenizer is None:
-            self._lacks_tokenizer = True
-            return rows
-        texts = [rows[index].text.decode() for index in long]
-        for index, encoding in zip(
-            long, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False), strict=True
-        ):
-            if len(encoding) > limit:
-                row, ids = rows[index], encoding.ids[:limit]
-                rows[index] = self._serving.spellings.row(row.name, row.source, ids, ids, is_truncated=True)
+        for start in range(0, len(long), _TEXTS_PER_CALL):
+            some = long[start : start + _TEXTS_PER_CALL]
+            encodings = self._tokenizer.encode_batch_fast([row.text.decode() for row in some], add_special_tokens=False)
+            for row, encoding in zip(some, encodings, strict=True):
+                if len(encoding) > limit:
+                    row.text, row.is_truncated = b"".join(map(spell, encoding.ids[:limit])), True
         return rows
 
     @cached_property

@@ -115,7 +115,7 @@ def _words(cause: Cause, tally: Tally, serving: Serving) -> _Words:
         case Cause.MASKED:
             return _masked(row, tally.fault, serving)
         case Cause.TRUNCATED:
-            label = f"the row is truncated here, at {len(row.ids):,} tokens"
+            label = f"the row is truncated here, at {len(row.ids):,} tokens" if row.ids else "max_length ends it here"
             advice = "raise max_length, or leave out the rows that are longer"
             return _Words(EOS_TRUNCATED, "max_length truncates an answer and its EOS", label, advice)
         case Cause.SPLIT:
