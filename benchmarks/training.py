@@ -72,7 +72,7 @@ def main(folder):
         ratio = statistics.median(each[column] / each[0] for each in rounds)
         seconds = statistics.median(each[column] for each in rounds)
         row(f"{name} / `apply_chat_template`, {CHATS:,} chats, wall time", f"{ratio:.2f} ({seconds:.1f} s)", "1")
-    for suffix, options in (".jsonl", limited), (".json", ()), (".parquet", ()):
+    for suffix, options in (".jsonl", ("--max-length", 2048)), (".json", ()), (".parquet", ()):
         small, large = (check(write(folder / f"rows{suffix}", count), *options) for count in (CHATS, 10 * CHATS))
         result = f"{large.megabytes / small.megabytes:.2f} ({large.megabytes:.0f} MB)"
         row(

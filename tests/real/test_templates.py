@@ -1,12 +1,16 @@
 """Real chat templates. The expected ends are model-labelled, and play no part in making a vocabulary."""
 
+import json
 import re
 
 import pytest
 
 import endmark
 from endmark.formats.template import probes
-from endmark.formats.template.render import render_probes
+from endmark.formats.template.render import render_chat, render_probes
+from endmark.checks.resolve import resolve
+from endmark.locate.loader import load_one
+from endmark.training.tokenizer import counting_tokenizer
 from support.headers import CONTROL, USER_DEFINED, Model
 from support.real_models import llama_cpp_sources
 
@@ -96,3 +100,30 @@ def test_the_end_follows_the_template_and_not_a_known_name(corpus, tmp_path):
     for template in templates:
         renamed = template.replace("<|im_end|>", "<|fertig|>")
         assert ends_of(renamed, tmp_path / "model.gguf", CONTROL) == {EOS, "<|fertig|>"}
+
+
+def test_no_real_template_draws_a_false_alarm_about_its_prompt_or_its_training_rows(corpus, tmp_path):
+    """Each renders a chat, which is then given as ids: whole, and with its stop tokens masked."""
+    chat = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "<think>Hm.</think>Me."}] * 2
+    paths = [*(corpus / "templates").glob("*.jinja"), *(llama_cpp_sources() / "models" / "templates").glob("*.jinja")]
+    data, judged = tmp_path / "rows.jsonl", {}
+
+    def rules(row):
+        data.write_text(json.dumps(row))
+        findings = endmark.check(file, data=data).findings
+        return {each.rule for each in findings if each.rule.startswith(("training-", "template-prompt"))}
+
+    for name, path in {path.name: path for path in paths if not path.stem.endswith("-tts")}.items():
+        original = model_of(template := path.read_text(encoding="utf-8"), CONTROL).write(tmp_path / "original.gguf")
+        file = endmark.fix(original, output=tmp_path / "model.gguf", force=True).output
+        of_messages = rules({"messages": chat})
+        # Some demand tools or typed content, and some leave the last answer open, as in GLM.
+        assert of_messages <= {"training-bad-row", "training-eos-missing"}, name
+        if not of_messages:
+            model = resolve(load_one(file, None, None, None).loaded)
+            variables = {"bos_token": "<|some-bos|>", "eos_token": EOS, "messages": chat, "tools": None}
+            ids = counting_tokenizer(model).encode(render_chat({"default": template}, variables)).ids
+            masked = [-100 if token in model.needed.stop else token for token in ids]
+            judged[name] = rules({"input_ids": ids}), rules({"input_ids": ids, "labels": masked})
+    assert len(judged) >= 60
+    assert {name: each for name, each in judged.items() if each != (set(), {"training-eos-masked"})} == {}
