@@ -6,9 +6,9 @@ import re
 import pytest
 
 import endmark
+from endmark.checks.resolve import resolve
 from endmark.formats.template import probes
 from endmark.formats.template.render import render_chat, render_probes
-from endmark.checks.resolve import resolve
 from endmark.locate.loader import load_one
 from endmark.training.tokenizer import counting_tokenizer
 from support.headers import CONTROL, USER_DEFINED, Model

@@ -24,11 +24,11 @@ from endmark.text import excerpt
 
 
 class FolderLoader:
-    """A repair reads a folder again with some files changed, and never its weights. Those are read once, by name."""
+    """A repair reads a folder again with some files changed, and never its weights or its base. Those are read once."""
 
     def __init__(self, named_base: Source | None, overrides: Overrides) -> None:
         self._named_base, self._overrides = named_base, overrides
-        self._bases: dict[tuple[str, str | None], Source | str] = {}
+        self._bases: dict[str, Source | str] = {}
         self._rows: dict[str, int | None] = {}
         self._tables: dict[str, OutputTable] = {}
 
@@ -36,7 +36,9 @@ class FolderLoader:
         if isinstance(files, Folder) and has_repair_file(files.root, "journal"):
             raise RepairInterrupted(files.name)
         adapter = read_adapter_of(files)
-        found = self._named_base or (self._base_of(adapter, files) if adapter else "")
+        if files.name not in self._bases:
+            self._bases[files.name] = self._named_base or (self._base_of(adapter, files) if adapter else "")
+        found = self._bases[files.name]
         base, why_unread = (None, found) if isinstance(found, str) else (found, "")
         borrows_tokenizer = adapter is not None and not any(map(files.has, TOKENIZER_FILES))
         if borrows_tokenizer and base is None:
@@ -70,16 +72,13 @@ class FolderLoader:
 
     def _base_of(self, adapter: Adapter, files: Files) -> Source | str:
         """The base model, or why it cannot be read."""
-        name = adapter.base, adapter.revision
         # What is on the hub must not choose a folder on this machine.
         if not adapter.base or (isinstance(files, Repository) and not is_hub_name(adapter.base)):
             return "it names no base model that can be found; name one with --source"
-        if name not in self._bases:
-            try:
-                self._bases[name] = read_source(find_source(*name))
-            except EndmarkError as error:
-                self._bases[name] = f"its base model cannot be read ({excerpt(str(error), 200)}); name it with --source"
-        return self._bases[name]
+        try:
+            return read_source(find_source(adapter.base, adapter.revision))
+        except EndmarkError as error:
+            return f"its base model cannot be read ({excerpt(str(error), 200)}); name it with --source"
 
 
 def _possible_ends(source: Source) -> list[int]:

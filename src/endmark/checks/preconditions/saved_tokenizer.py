@@ -7,9 +7,9 @@ from typing import get_args
 from endmark.checks.findings import Problem, Rule, Skipped, warning
 from endmark.checks.model import ResolvedModel
 from endmark.checks.preconditions.source_files import COPY_FROM_BASE, GARBLED, SOURCE_TOKENIZER, unusual_split
-from endmark.contract.tokenizer import BYTE_LEVEL, WORDPIECE, Mismatch, mismatches
+from endmark.contract.tokenizer import BYTE_LEVEL, Mismatch, mismatches
 from endmark.contract.vocabulary_diff import TokenFault
-from endmark.formats.hf.restoring import TokenizerOfBase
+from endmark.formats.hf.restoring import TokenizerOfBase, can_take_generic_class
 from endmark.models.hf_classes import GENERIC_TOKENIZER, SENTENCEPIECE_TOKENIZER
 from endmark.text import excerpt, listed
 
@@ -68,7 +68,8 @@ def changed_tokenizer(model: ResolvedModel) -> Iterator[Problem]:
             SOURCE_TOKENIZER,
             f"in some releases of transformers 5, {GARBLED}",
             f"tokenizer_class is {own.tokenizer_class}, which is for SentencePiece, but tokenizer.json is byte-level",
-            patches=(TokenizerOfBase(shown, shown),),
+            "use a current release of transformers",
+            patches=(TokenizerOfBase(shown, shown),) if model.generates and can_take_generic_class(own) else (),
             severity="warning",
         )
 
@@ -117,12 +118,13 @@ def _repaired(model: ResolvedModel, problem: Problem) -> Problem:
     base, own = model.base, model.source
     if base is None or own is None or base.why_tokenizer_unknown or base.decoder_contradiction:
         return problem
-    # A WordPiece class rebuilds its normalizer from tokenizer_config.json, and the user may have set that.
-    is_rewritable = own.tokens.model_type == base.tokens.model_type and base.tokenizer.kind != WORDPIECE
+    # An encoder's tokenizer class does more than run tokenizer.json, so it must stay.
+    is_rewritable = model.generates and own.tokens.model_type == base.tokens.model_type
     if not is_rewritable or not own.files.has(own.folder + "tokenizer.json"):
         return replace(problem, advice=COPY_FROM_BASE)
     shown = "tokenizer.json: restore the base model's normalizer, pre-tokenizer and decoder, and keep the added tokens"
-    with_merges = any(each.part == "merges" for each in _changes(model))
+    may_differ = own.tokenizer.merges is None or any(each.part == "merges" for each in _changes(model))
+    with_merges = may_differ and base.tokenizer.merges is not None and _has_same_tokens(model)
     shown = shown.replace("normalizer", "merges, normalizer") if with_merges else shown
     return replace(problem, patches=(TokenizerOfBase("tokenizer.json", shown, base, with_merges),))
 

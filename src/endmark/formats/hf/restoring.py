@@ -33,5 +33,13 @@ class TokenizerOfBase(NonKeyPatch):
                 stated = read_json(self.base.files, self.base.folder + "tokenizer_config.json")["add_prefix_space"]
                 yield config_file, ["add_prefix_space"], stated.value
         # A model's own tokenizer class would replace the pre-tokenizer again, each time that it is loaded.
-        if not own.tokenizer_class.startswith(GENERIC_TOKENIZERS) and not own.has_own_tokenizer_code:
+        if can_take_generic_class(own):
             yield config_file, ["tokenizer_class"], GENERIC_TOKENIZER
+            # In transformers 4 the generic class also gives token_type_ids, which `generate` refuses.
+            yield config_file, ["model_input_names"], config.get("model_input_names", ["input_ids", "attention_mask"])
+
+
+def can_take_generic_class(source: "Source") -> bool:
+    """Not if it has that class already, has code of its own, or would lose a BOS that only its class adds."""
+    loses_bos = source.adds_by_class("bos") and not source.added_tokens.prefix
+    return not (source.tokenizer_class.startswith(GENERIC_TOKENIZERS) or source.has_own_tokenizer_code or loses_bos)
