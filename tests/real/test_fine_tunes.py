@@ -15,6 +15,7 @@ import endmark
 from endmark.models import converter
 from support.bench import found
 from support.command import run, run_json
+from support.engines import llama_cpp
 from support.headers import chatml
 from support.real_models import SMOL, SMOL_BASE, convert, editable_copy, llama_cpp_sources, snapshot
 from support.sources import serialized
@@ -51,6 +52,13 @@ def test_a_lora_with_frozen_embeddings_fails_in_transformers_and_in_llama_cpp(tm
         checks = checks_of(runnable, "--max-tokens", 24)
         assert failed(checks) == {"token-trained", "answers-end"}
         assert "junk" in checks["answers-end"]["detail"] and "--set" not in json.dumps(checks)
+    # At four bits the rows no longer show it, and the answers may end by chance.
+    command = [llama_cpp("b9222") / "bin" / "llama-quantize", "--allow-requantize", "--token-embedding-type", "q4_0"]
+    subprocess.run(
+        [*command, tmp_path / "model.gguf", tmp_path / "coarse.gguf", "q8_0"], check=True, capture_output=True
+    )
+    checks = checks_of(tmp_path / "coarse.gguf", "--max-tokens", 24)
+    assert (checks["token-trained"]["status"], "junk" in checks["answers-end"]["detail"]) == ("skip", True)
 
 
 def test_a_healthy_adapter_without_a_tokenizer_passes_and_shows_its_answers(tmp_path):

@@ -64,7 +64,9 @@ class EndToken:
         """The tokens that the model wrote when it meant to end its answer."""
         if not (self._table and self._rows and self._token is not None):
             return set()
-        tokens = sorted(token for token in {*written} - {*self._model.needed.stop} if token < self._table.size)
+        # Special tokens, such as <think>, may lie near it and still be written on purpose.
+        special = {*self._model.needed.stop, *self._model.vocabulary.matched_whole.values()}
+        tokens = sorted(token for token in {*written} - special if token < self._table.size)
         rows = dict(zip(tokens, self._table.read(tokens), strict=True)) if tokens else {}
         return written_in_place_of(self._rows, self._token, rows)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve_patched
-from endmark.checks.stop.rules import answers_never_stop, end_of_answer
+from endmark.checks.stop.rules import answers_never_stop
 from endmark.checks.template.rules import template_defects
 from endmark.contract.values import Edit, Origin
 from endmark.engines.profile import EngineView
@@ -64,7 +64,7 @@ def _folder_patches(model: ResolvedModel, view: EngineView, edit: Edit) -> Patch
     match edit.aspect, edit.action:
         case "stop", "add" if is_converted or (source.adapter is not None and eos_ids.generation is None):
             # The converter, and an adapter without a generation config, go by the tokenizer's EOS alone.
-            end = end_of_answer(model)
+            end = model.stops.end_of_answer
             if (
                 end is None
                 or end in model.needed.suffix

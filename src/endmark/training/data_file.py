@@ -100,10 +100,8 @@ class _DataCheck:
                 elif isinstance(example, TextExample):
                     rows.append(self._text_row(name, example))
                 elif rendered is None:
-                    self.chats_without_template, self.first_chat = (
-                        self.chats_without_template + 1,
-                        self.first_chat or name,
-                    )
+                    self.chats_without_template += 1
+                    self.first_chat = self.first_chat or name
                 elif (chat := next(rendered)).failure:
                     raise UnusableRow(chat.failure)
                 else:

@@ -18,6 +18,9 @@ def rows_of(
         labels = [token if all(bits) else IGNORED_LABEL for token, *bits in marked] if example.loss_masks else ids
     mask = example.attention_mask or _without_left_padding(ids, labels, serving)
     for part in sequences(ids, mask, example.position_ids, serving.pad):
+        # The model learns to write the token after the last that it attends to, if that is in the loss.
+        if example.labels and mask and mask[part.stop : part.stop + 1] == [0] and labels[part.stop] != IGNORED_LABEL:
+            part = slice(part.start, part.stop + 1)
         length = part.stop - part.start
         is_truncated = None if max_length is None else length == max_length or (truncates and length > max_length)
         kept = slice(part.start, part.start + max_length) if max_length and is_truncated else part

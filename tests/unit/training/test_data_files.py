@@ -40,6 +40,13 @@ def tokenized(*parts, model=CHATML, **further):
     return {"input_ids": [token for ids, _ in each for token in ids], "labels": labels, **further}
 
 
+def by_id(text, *columns):
+    """As a collator gives it that takes every pad token for padding."""
+    ids, pad = ids_of(text), CHATML["<|im_end|>"]
+    masked = {"labels": [-100 if i == pad else i for i in ids], "attention_mask": [int(i != pad) for i in ids]}
+    return {"input_ids": ids, "labels": ids} | {column: masked[column] for column in columns}
+
+
 @pytest.fixture
 def check(bench):
     def check(rows, model=CHATML, **options):
@@ -68,6 +75,7 @@ HEALTHY = {
     "only the last answer": tokenized([TEXT + PROMPT], "Me.<|im_end|>"),
     "right padding": tokenized(TEXT, ["<|im_end|>" * 5]),
     "left padding": tokenized(["<|im_end|>" * 5], TEXT),
+    "an attention mask by id": by_id((TEXT * 2).strip(), "attention_mask"),
     "floats": {"input_ids": list(map(float, ids_of(TEXT)))},
 }
 
@@ -86,7 +94,7 @@ FAULTS = {
     ),
     "absent": (tokenized(f"{PROMPT}Me."), "eos-missing"),
     "absent from a text": ({"text": f"{PROMPT}Me."}, "eos-missing"),
-    "hidden by the attention mask": (tokenized(TEXT, attention_mask=[1] * (len(i) - 2) + [0, 0]), "eos-missing"),
+    "masked by id, in attention too": (by_id(TEXT * 2, "labels", "attention_mask"), "eos-masked"),
     "split": ({"input_ids": ids_of(TEXT, split=True)}, "eos-split"),
     "Alpaca's prompt": ({"text": f"{ALPACA}<|im_end|>"}, "format"),
     "a bare completion": ({"prompt": "Who?", "completion": " Me."}, "format"),

@@ -44,10 +44,6 @@ def needed(model: ResolvedModel) -> dict[str, object]:
     return {"stop": not_rendered(rendering, known) if rendering and rendering.failure else known}
 
 
-def end_of_answer(model: ResolvedModel) -> int | None:
-    return model.turns.answer.token if model.turns.answer else model.needed.eos
-
-
 def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
     for difference in comparison.of("stop.strings"):
         yield _early_stop_strings(model, comparison, difference)
@@ -58,7 +54,7 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
     if model.untrained and model.untrained.is_certain:
         missing = [token for token in missing if token != model.untrained.token]
     if missing:
-        missing.sort(key=lambda token: token != end_of_answer(model))
+        missing.sort(key=lambda token: token != model.stops.end_of_answer)
         yield _uncertain_stop(model, comparison, missing) or _missing_stop(model, comparison, missing)
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, compress, pairwise
 
 from endmark.contract.vocabulary import TokenType, Vocabulary
 
@@ -92,15 +92,20 @@ def _as_byte(text: str) -> bytes:
 def sequences(
     ids: Sequence[int], attention_mask: Sequence[int] | None, position_ids: Sequence[int] | None, pad: int | None
 ) -> Iterator[slice]:
-    """The examples in one row of a batch, without padding.
+    """The examples in one row of a batch, without the padding around them.
 
-    Packing marks where each starts by a position of 0, or by another number in the attention mask.
+    Packing marks where each starts by a position of 0, or by a higher number in the attention mask. A 0 within that
+    mask is no padding: a collator that masks by id puts one on every EOS.
     """
-    start = 0
-    for attended, run in groupby(attention_mask) if attention_mask else [(1, iter(ids))]:
-        end = start + len(list(run))
-        restarts = [index for index in range(start + 1, end) if not position_ids[index]] if position_ids else []
-        for first, last in pairwise([start, *restarts, end]) if attended else ():
-            if ids[first] != pad or ids[first:last].count(pad) < last - first:
-                yield slice(first, last)
-        start = end
+    mask = attention_mask or [1] * len(ids)
+    attended = list(compress(range(len(ids)), mask))
+    if not attended:
+        return
+    starts = {attended[0], attended[-1] + 1}
+    if max(mask) > 1:
+        starts.update(index for before, index in pairwise(attended) if mask[before] != mask[index])
+    if position_ids:
+        starts.update(index for index in attended if not position_ids[index])
+    for first, last in pairwise(sorted(starts)):
+        if ids[first] != pad or ids[first:last].count(pad) < last - first:
+            yield slice(first, last)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from endmark.checks.findings import Finding, MarkedText, Problem, Rule, Severity
-from endmark.checks.stop.rules import end_of_answer
 from endmark.checks.training.faults import Cause, RowFault
 from endmark.checks.training.rows import IGNORED_LABEL, Row, RowSource
 from endmark.checks.training.serving import Serving
@@ -191,7 +190,7 @@ def _split(row: Row, fault: RowFault, serving: Serving) -> _Words:
 def _absent(row: Row, serving: Serving, is_document: bool) -> _Words:
     model = serving.model
     is_chat = row.source is RowSource.MESSAGES or serving.answer_header.search(row.text)
-    end = end_of_answer(model) if is_chat else model.needed.eos
+    end = model.stops.end_of_answer if is_chat else model.needed.eos
     text = "an eos_token" if end is None else excerpt(model.vocabulary.text(end))
     words = _Words(EOS_MISSING, "no stop token ends the answer", f"{text} must follow", f"append {text} to each answer")
     if is_document:

@@ -11,8 +11,8 @@ from endmark.formats.token_rows import TokenRows, Vector
 _COPY_DISTANCE = 0.018
 # A short fine-tune can move a row only this far, and still teach the model to choose it.
 _UNCERTAIN_DISTANCE = 0.03
-# Of the tokens that a model really writes, one this near to the end-of-turn token was written in its place.
-_JUNK_DISTANCE = 0.15
+# An ordinary token this near to the end-of-turn token is one that training never saw, even at four bits a weight.
+_JUNK_DISTANCE = 0.3
 # `resize_token_embeddings` puts a new row at the mean. This is its distance from that, as a share of an ordinary row's.
 _MEAN_DISTANCE = 0.22
 _ZERO_LENGTH = 0.001

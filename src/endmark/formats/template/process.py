@@ -59,12 +59,14 @@ def _spawned(job: dict[str, Any]) -> tuple[bytes, str | None]:
     from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
     folder = str(Path(worker.__file__).parent)
+    # A training chat may hold an image, which a template only replaces by a token.
+    encoded = json.dumps(job | {"path": list(filter(None, sys.path)), "folder": folder}, default=lambda _: "").encode()
     with Popen([sys.executable, "-I", "-S", worker.__file__], stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as child:
         assert child.stdin is not None
         try:
             # The worker reads the whole job before it runs any of it, so this cannot block for long.
             with suppress(BrokenPipeError), child.stdin:
-                child.stdin.write(json.dumps(job | {"path": list(filter(None, sys.path)), "folder": folder}).encode())
+                child.stdin.write(encoded)
             child.stdin = None
             while not (overrun := _overrun(child.pid, job["seconds"])):
                 with suppress(TimeoutExpired):

@@ -9,7 +9,7 @@ from itertools import combinations, takewhile
 from endmark.checks.eos import gguf_eos
 from endmark.checks.kind import has_classifier_head
 from endmark.checks.model import ResolvedModel
-from endmark.checks.stop.rules import answers_never_stop, end_of_answer
+from endmark.checks.stop.rules import answers_never_stop
 from endmark.checks.token_keys import add_stops, refill
 from endmark.checks.tokenizer import restoring
 from endmark.checks.tokenizer.needed import lacks_pre
@@ -112,7 +112,7 @@ def _add_stops(model: ResolvedModel, view: EngineView, missing: Ids) -> Patches:
 
 def _replace_eos(model: ResolvedModel, view: EngineView) -> Patches:
     """For an engine that reads only the EOS key. The old EOS stays if prompts have it too."""
-    end, old = end_of_answer(model), gguf_eos(model)
+    end, old = model.stops.end_of_answer, gguf_eos(model)
     if end is None or not answers_never_stop(model, model.compared_with(view.name)):
         return ()
     if old is not None and (model.turns.uses_eos or old in model.needed.suffix):
