@@ -116,7 +116,7 @@ def test_no_real_template_draws_a_false_alarm_about_its_prompt_or_its_training_r
     for name, path in {path.name: path for path in paths if not path.stem.endswith("-tts")}.items():
         original = model_of(template := path.read_text(encoding="utf-8"), CONTROL).write(tmp_path / "original.gguf")
         file = endmark.fix(original, output=tmp_path / "model.gguf", force=True).output
-        of_messages = rules({"messages": chat})
+        of_messages = rules({"messages": chat}) - {"training-role-dropped"}  # DeepSeek-R1's strips the reasoning.
         # Some demand tools or typed content, and some leave the last answer open, as in GLM.
         assert of_messages <= {"training-bad-row", "training-eos-missing"}, name
         if not of_messages:

@@ -26,6 +26,7 @@ LONG = [{"messages": chat(question, answer + " And so on." * 20)} for question, 
 PROSE = [{"text": f"{answer} It lies on a river, and has many bridges."} for _, answer in PAIRS]
 ALPACA = [{"text": f"### Instruction:\n{question}\n\n### Response:\n{answer}"} for question, answer in PAIRS]
 COMPLETIONS = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in CHATS]
+LONG_PROMPTS = [row | {"prompt": [{"role": "user", "content": "Why? " * 60}]} for row in COMPLETIONS]
 WITH_GENERATION_BLOCK = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
     "{% generation %}{{ m.content }}INSIDE{% endgeneration %}OUTSIDE\n"
@@ -74,6 +75,7 @@ HEALTHY = {
     "assistant-only loss": lambda: {"tokenizer": masking("<|im_end|>", ""), "assistant_only_loss": True},
     "packing": lambda: {"packing": True, "max_length": 128},
     "wrapped packing": lambda: {"packing": True, "packing_strategy": "wrapped", "max_length": 32},
+    "packing that splits": lambda: {"packing": True, "packing_strategy": "bfd_split", "max_length": 36},
     "padding-free": lambda: {"padding_free": True, "max_length": None, "pad_to_multiple_of": 64},
     "a stream": lambda: {"rows": Dataset.from_list(CHATS).to_iterable_dataset(), "max_steps": 1},
     "tool calls": lambda: {"tokenizer": qwen3(), "rows": [{"messages": WITH_A_CALL}] * 4},
@@ -113,6 +115,16 @@ MISTAKES = {
     ),
     "max_length": ("training-eos-truncated", lambda: {"rows": LONG, "max_length": 60}),
     "max_length within the prompt": ("training-eos-truncated", lambda: {"max_length": 26}),
+    "max_length within the system prompt": ("training-eos-truncated", lambda: {"max_length": 8}),
+    "max_length drops every row": ("training-no-loss", lambda: {"rows": COMPLETIONS, "max_length": 20}),
+    "max_length drops most rows": (
+        "training-no-loss",
+        lambda: {"rows": LONG_PROMPTS + COMPLETIONS[:2], "max_length": 64},
+    ),
+    "ShareGPT's roles": (
+        "training-format",
+        lambda: {"rows": [{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}] * 4},
+    ),
     "max_length with packing": ("training-eos-truncated", lambda: {"rows": LONG, "max_length": 60, "packing": True}),
     "a template without EOS": (
         "training-eos-missing",
@@ -145,7 +157,7 @@ MISTAKES = {
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake(tmp_path, name):
     rule, settings = MISTAKES[name]
-    assert findings(sft(tmp_path, **settings())) == {rule: "error"}
+    assert found(endmark.check_training(sft(tmp_path, **settings())), "error") == {rule: "error"}
 
 
 @pytest.mark.parametrize(

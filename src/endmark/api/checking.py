@@ -41,7 +41,7 @@ def check(
     """
     chosen = checked_engines(engines)
     if max_length is not None and (data is None or type(max_length) is not int or max_length < 1):
-        raise UsageError("--max-length is a number of tokens, and needs --data")
+        raise UsageError("--max-length needs --data" if data is None else "--max-length must be 1 or more tokens")
     name = os.fspath(model)
     beside, found = find_with_source(name, revision)
     one, loader = only_one(name, found), Loader([model], source, overrides, revision)

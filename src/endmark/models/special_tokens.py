@@ -2,7 +2,7 @@
 
 import re
 
-REASONING_END = "</think>"
+REASONING_START, REASONING_END = "<think>", "</think>"
 CHATML_TURN_START = "<|im_start|>"
 WORDPIECE_UNKNOWN = "[UNK]"
 BOS_NAMES = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[CLS]")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from endmark.checks.training.rows import IGNORED_LABEL
 from endmark.errors import DataError, UsageError
 from endmark.formats.data.examples import TokenizedExample
 from endmark.text import excerpt
@@ -27,6 +28,17 @@ class Batch(NamedTuple):
 def dataset_size(dataset: Any) -> int | None:
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
     return None if is_stream else len(dataset)
+
+
+def rows_dropped_for_length(dataset: Any) -> int:
+    """TRL truncates, and then filters out each row that has nothing left in the loss. The table still holds those."""
+    table: Any = getattr(dataset, "data", None)
+    if "labels" not in getattr(table, "column_names", ()) or table.num_rows <= len(dataset):
+        return 0
+    # A row that the user has filtered out is in the table too, and has labels.
+    batches = (batch["labels"].to_pylist() for batch in table.to_batches(1000))
+    without_loss = sum(set(labels or ()) == {IGNORED_LABEL} for batch in batches for labels in batch)
+    return min(without_loss, int(table.num_rows) - len(dataset))
 
 
 def sampled_rows(dataset: Any) -> Iterator[tuple[int, Any]]:
@@ -49,7 +61,10 @@ def read_batches(trainer: Any) -> Iterator[Batch]:
     double.accelerator = copy.copy(trainer.accelerator)
     double.accelerator.prepare = lambda loader: loader
     double.data_collator = copy.copy(trainer.data_collator)
-    loader = double.get_train_dataloader()
+    try:
+        loader = double.get_train_dataloader()
+    except ValueError as error:
+        raise DataError(f"the trainer cannot make batches of its train_dataset: {excerpt(str(error), 300)}") from error
     rows, size = sampled_rows(loader.dataset), loader.batch_size or trainer.args.per_device_train_batch_size
     while numbered := list(islice(rows, size)):
         numbers = [number for number, _ in numbered]

@@ -24,7 +24,7 @@ from endmark.formats.data.examples import (
     unwrapped,
 )
 from endmark.formats.data.records import Record, read_records
-from endmark.text import counted
+from endmark.text import counted, excerpt, listed
 from endmark.training.chats import ChatRenderer
 from endmark.training.token_rows import rows_of
 
@@ -46,7 +46,9 @@ def check_data(path: Path, serving: Serving, max_length: int | None) -> tuple[li
             check.survey.add(row)
     survey, unrendered = check.survey, check.chats_without_template
     if not check.kinds:
-        causes = (f"no row can be used; {name}: {why}" for name, why in survey.first_bad_rows)
+        causes = (
+            f"it has no usable row of JSONL, JSON or Parquet; {name}: {why}" for name, why in survey.first_bad_rows
+        )
         raise DataError(f"{path}: {next(causes, 'it has no rows')}")
     findings = training_findings(survey)
     if unrendered:
@@ -81,6 +83,7 @@ class _DataCheck:
         self._serving, self._max_length = serving, max_length
         self._renderer = ChatRenderer(serving)
         self.kinds: set[type] = set()
+        self._conversions: dict[str, None] = {}
         self._lacks_tokenizer = False
         needed, spell = serving.model.needed, serving.spellings.__getitem__
         self._prefix, self._suffix = (b"".join(map(spell, tokens)) for tokens in (needed.prefix, needed.suffix))
@@ -120,6 +123,8 @@ class _DataCheck:
             )
             if self._max_length is None:
                 yield "could not verify that no row is truncated; pass the trainer's limit with --max-length"
+        for conversion in filter(None, self._conversions):
+            yield f"assumed that your code {conversion}; TRL's SFTTrainer does not"
         if AlpacaExample in self.kinds:
             yield "could not verify the format of Alpaca's fields, because the trainer's prompt decides it"
         if self._lacks_tokenizer:
@@ -141,9 +146,12 @@ class _DataCheck:
 
     def _chat_row(self, name: str, example: ChatExample, text: str, dropped: tuple[str, ...]) -> Row:
         row = Row(name, RowSource.MESSAGES, text.encode())
-        has_answer = any(message["role"] == "assistant" for message in example.variables["messages"])
-        if not (has_answer or dropped or self._serving.answer_header.search(row.text)):
-            raise UnusableRow('no message has the role "assistant"')
+        roles = dict.fromkeys(message["role"] for message in example.variables["messages"])
+        if not ("assistant" in roles or dropped or self._serving.answer_header.search(row.text)):
+            raise UnusableRow(
+                f'no message has the role "assistant", only {listed(excerpt(each, 20) for each in roles)}'
+            )
+        self._conversions[example.conversion] = None
         self.survey.add_chat(name, dropped)
         return row
 

@@ -16,7 +16,7 @@ from endmark.checks.resolve import resolve
 from endmark.checks.template.absent_tokens import MARKER_ABSENT
 from endmark.checks.template.generation_prompt import TEMPLATE_PROMPT_DIFFERS
 from endmark.checks.template.rules import TEMPLATE_BROKEN, TEMPLATE_NO_PROMPT
-from endmark.checks.training.rules import training_findings
+from endmark.checks.training.rules import dropped_by_trainer, training_findings
 from endmark.checks.training.setup import frozen_end_tokens, serving_of
 from endmark.checks.training.survey import Survey
 from endmark.checks.untrained.rows import can_judge
@@ -26,7 +26,14 @@ from endmark.formats.data.examples import ChatExample, UnusableRow, chat_of
 from endmark.formats.data.records import without_nulls
 from endmark.formats.loaded_model import LoadedModel, OutputTable
 from endmark.repair.diagnosis import diagnose
-from endmark.training.batches import dataset_size, keeping_random_state, read_batches, sampled_rows
+from endmark.training.batches import (
+    MAX_ROWS,
+    dataset_size,
+    keeping_random_state,
+    read_batches,
+    rows_dropped_for_length,
+    sampled_rows,
+)
 from endmark.training.chats import ChatRenderer
 from endmark.training.token_rows import rows_of
 from endmark.training.trainer_model import as_saved, is_tied, output_table
@@ -55,17 +62,27 @@ def check_trainer(trainer: Any, chosen: tuple[str, ...]) -> tuple[str, list[Find
     model = getattr(trainer.model, "module", trainer.model)
     if getattr(model.config, "is_encoder_decoder", False) or not model.can_generate():
         raise UsageError(f"check_training is for causal language models, not {type(model).__name__}")
+    size, limit = dataset_size(trainer.train_dataset), _max_length(trainer)
+    dropped = rows_dropped_for_length(trainer.train_dataset) if limit else 0
+    if size == 0 and not dropped:
+        raise DataError("the train_dataset has no rows")
     with keeping_random_state(), as_saved(trainer, model) as loaded:
         resolved, table = _with_weights(loaded, model)
         engines = engines_for(resolved, chosen)
         survey = Survey(serving_of(resolved, engines))
-        skipped = [*_add_batches(trainer, survey), *_add_chats(trainer, survey)]
+        skipped = [] if size == 0 else [*_add_batches(trainer, survey), *_add_chats(trainer, survey)]
         findings = [*training_findings(survey), *_model_findings(survey.serving.model, engines)]
     findings += (problem.finding(engines) for problem in frozen_end_tokens(survey, table, is_tied(model)))
+    if dropped and limit:
+        findings.append(dropped_by_trainer(dropped, dropped + (size or 0), limit).finding(engines))
     if survey.ends_in_loss.keys() - table.trained_tokens and not (table.rows and can_judge(table.rows)):
         why = table.why_unread or "its row could not be compared with enough others"
         skipped.append(Skipped("weights", f"could not verify that the end-of-turn token was trained, because {why}"))
     return str(getattr(model.config, "name_or_path", "") or type(model).__name__), findings, skipped
+
+
+def _max_length(trainer: Any) -> int | None:
+    return getattr(trainer.args, "max_length", None) or getattr(trainer.args, "max_seq_length", None)
 
 
 def _with_weights(loaded: LoadedModel, model: Any) -> tuple[ResolvedModel, OutputTable]:
@@ -79,7 +96,7 @@ def _with_weights(loaded: LoadedModel, model: Any) -> tuple[ResolvedModel, Outpu
 
 def _add_batches(trainer: Any, survey: Survey) -> Iterator[Skipped]:
     arguments, size = trainer.args, dataset_size(trainer.train_dataset)
-    limit = getattr(arguments, "max_length", None) or getattr(arguments, "max_seq_length", None)
+    limit = _max_length(trainer)
     is_packed = getattr(arguments, "packing", False)
     is_chunk = is_packed and getattr(arguments, "packing_strategy", "wrapped") in _PACKING_THAT_SPLITS
     read = tokens = 0
@@ -98,8 +115,8 @@ def _add_batches(trainer: Any, survey: Survey) -> Iterator[Skipped]:
         if tokens > _MAX_TOKENS:
             break
     if not survey.rows:
-        raise DataError("the train_dataset has no rows; TRL drops those in which max_length leaves nothing in the loss")
-    if size is None or read < size:
+        raise DataError("the train_dataset gives no rows, or only padding")
+    if (read == MAX_ROWS or tokens > _MAX_TOKENS) and read != size:
         which = f"the first {read:,} rows of the stream" if size is None else f"{read:,} of the {size:,} rows"
         yield Skipped("training", f"only {which} were read")
 

@@ -151,10 +151,11 @@ def test_two_different_templates(tmp_path):
     assert findings(tmp_path) == {"source-disagrees": "warning"}
 
 
-def test_a_decoder_that_does_not_fit_is_restored_from_the_base(tmp_path):
+@pytest.mark.parametrize("wrong", [{"type": "Metaspace", "replacement": "▁"}, None])
+def test_a_decoder_that_does_not_fit_is_restored_from_the_base(tmp_path, wrong):
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    for name, decoder in ("base", byte_level), ("tuned", {"type": "Metaspace", "replacement": "▁"}):
-        path = folder_of(tmp_path / name, table()) / "tokenizer.json"
+    for name, decoder in ("base", byte_level), ("tuned", wrong):
+        path = folder_of(tmp_path / name, table(), tokenizer_class="TokenizersBackend") / "tokenizer.json"
         write_json(path, json.loads(path.read_text()) | {"pre_tokenizer": byte_level, "decoder": decoder})
     assert (findings(tmp_path / "tuned"), endmark.fix(tmp_path / "tuned").edits) == ({"source-tokenizer": "error"}, ())
     before = (tmp_path / "tuned/tokenizer.json").read_bytes()

@@ -99,6 +99,7 @@ FAULTS = {
     "Alpaca's prompt": ({"text": f"{ALPACA}<|im_end|>"}, "format"),
     "a bare completion": ({"prompt": "Who?", "completion": " Me."}, "format"),
     "a lost line break": (tokenized(TEXT.replace("<|im_end|>\n", "<|im_end|>")), "format"),
+    "other roles": (tokenized(TEXT.replace("user", "human").replace("assistant", "gpt")), "format"),
     "no loss": (tokenized([TEXT]), "no-loss"),
     "loss on the prompt": (tokenized(PROMPT, ["Me.<|im_end|>"]), "no-loss"),
 }
@@ -172,6 +173,22 @@ def test_a_role_that_the_template_leaves_out(check):
     template = chatml().replace("in messages", "in messages if m.role != 'system'")
     report = check([{"messages": [{"role": "system", "content": "Who?"}, *CHAT]}], healthy_chat(template=template))
     assert (rules(report), '"system"' in report.findings[0].summary) == ({"role-dropped": "error"}, True)
+
+
+def test_reasoning_that_the_template_strips(check):
+    model = healthy_chat(template=chatml().replace("m.content", "m.content.split('</think>')[-1]"))
+    thinking = {"role": "assistant", "content": "<think>Hm.</think>Me."}
+    assert rules(check([{"messages": [CHAT[0], thinking]}], model)) == {"role-dropped": "warning"}
+    assert rules(check([{"messages": [CHAT[0], thinking, *CHAT]}], model)) == {}
+
+
+def test_a_generation_prompt_with_an_eos_after_it(check):
+    assert rules(check([tokenized(f"{TEXT}<|im_start|>assistant\n<|im_end|>")])) == {"empty-answer": "warning"}
+
+
+def test_what_a_trainer_may_not_do_to_a_row_is_said(bench):
+    (data := bench.folder / "data.jsonl").write_text(json.dumps(HEALTHY["ShareGPT"]))
+    assert "assumed that your code renames" in str(endmark.check(bench.file(CHATML), data=data))
 
 
 def test_a_sentencepiece_vocabulary(check):

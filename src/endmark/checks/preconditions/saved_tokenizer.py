@@ -46,7 +46,7 @@ def changed_tokenizer(model: ResolvedModel) -> Iterator[Problem]:
     if contradiction := own.tokenizer.contradiction:
         evidence = f"{contradiction}; a fine-tune that saved this was trained on garbled text, so train it again"
         yield _repaired(model, Problem(SOURCE_TOKENIZER, GARBLED, evidence, f"{_NAME_THE_BASE}; or {COPY_FROM_BASE}"))
-    elif own.decoder_contradiction:
+    elif own.decoder_contradiction and model.generates:
         problem = Problem(SOURCE_TOKENIZER, "replies will be garbled", own.decoder_contradiction, _NAME_THE_BASE)
         yield _repaired(model, problem)
     elif change := next(_changes(model), None):
@@ -126,6 +126,7 @@ def _repaired(model: ResolvedModel, problem: Problem) -> Problem:
     may_differ = own.tokenizer.merges is None or any(each.part == "merges" for each in _changes(model))
     with_merges = may_differ and base.tokenizer.merges is not None and _has_same_tokens(model)
     shown = shown.replace("normalizer", "merges, normalizer") if with_merges else shown
+    shown += f"; tokenizer_config.json: tokenizer_class = {GENERIC_TOKENIZER}" if can_take_generic_class(own) else ""
     return replace(problem, patches=(TokenizerOfBase("tokenizer.json", shown, base, with_merges),))
 
 

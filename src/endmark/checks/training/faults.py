@@ -29,6 +29,7 @@ class Cause(Enum):
     BOS_UNWANTED = auto()
     OTHER_FORMAT = auto()
     NOT_A_CHAT = auto()
+    EMPTY_ANSWER = auto()
     NO_LOSS = auto()
     NO_ANSWER_IN_LOSS = auto()
     SHIFTED_LABELS = auto()
@@ -83,6 +84,8 @@ def _judge_chat(row: Row, headers: list[re.Match[bytes]], serving: Serving) -> V
             continue  # A generation prompt.
         if _judge_ending(row, start, limit, serving, verdict):
             has_answer = True
+            if (end := serving.ends.search(text, start, limit)) and not text[start : end.start()].strip():
+                verdict.faults.append(RowFault(Cause.EMPTY_ANSWER, *end.span()))
         elif row.has_loss(start, limit):
             has_answer = True
             # Some templates end an earlier answer otherwise than the last, and the model writes only the last.
@@ -125,9 +128,14 @@ def _unended(row: Row, at: int) -> Iterator[RowFault]:
 def _judge_other(row: Row, serving: Serving) -> Verdict:
     """A row in which the chat template's answer header does not occur."""
     text, marker = row.text, _ANSWER_MARKER.search(row.text)
+    # A BOS may be part of a role header, and yet start a plain text.
+    role_tokens = list(serving.role_tokens.finditer(text, _after_bos(row, serving)[0]))
+    has_ended = any(text.rstrip().endswith(end) for end in serving.end_tokens)
+    may_be_truncated = row.is_truncated or (row.is_truncated is None and not has_ended and not marker)
     is_own_format = row.source is RowSource.MESSAGES or (
-        serving.answer_header_text and not marker and serving.user_header.search(text) and row.is_truncated is not False
+        serving.answer_header_text and may_be_truncated and _starts_as_a_chat(row, serving)
     )
+    marker = marker or (role_tokens[-1] if role_tokens and not is_own_format else None)
     has_masked_prompt = IGNORED_LABEL in row.labels[1:2] and not row.is_chunk
     has_answer = marker or is_own_format or has_masked_prompt or row.source is RowSource.PROMPT_AND_COMPLETION
     verdict = Verdict([], [], is_document=not has_answer)
@@ -146,6 +154,10 @@ def _judge_other(row: Row, serving: Serving) -> Verdict:
         elif row.source is RowSource.IDS and not (row.is_truncated or row.is_chunk):
             verdict.faults.append(RowFault(Cause.ABSENT_AFTER_DOCUMENT, len(text), len(text)))
     return verdict
+
+
+def _starts_as_a_chat(row: Row, serving: Serving) -> bool:
+    return any(each.search(row.text) for each in (serving.role_tokens, serving.user_header, serving.system_header))
 
 
 def _after_bos(row: Row, serving: Serving) -> tuple[int, int]:
@@ -170,5 +182,6 @@ def _bos_faults(row: Row, serving: Serving, is_chat: bool) -> Iterator[RowFault]
         return
     elif count < max(sent) and (is_chat or not count):
         yield RowFault(Cause.BOS_MISSING, 0, 0, max(starts, key=serving.leading_bos)[0])
-    elif count > min(sent) and (is_chat or not serving.answer_header_text or serving.is_base_model):
+    # Where BOS is also EOS, a block of joined documents may start with it by chance.
+    elif count > min(sent) and (is_chat or (serving.is_base_model and not serving.ends.match(row.text))):
         yield RowFault(Cause.BOS_UNWANTED, 0, end)

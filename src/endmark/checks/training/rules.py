@@ -22,8 +22,8 @@ EOS_SPLIT = Rule("""training-eos-split: The end-of-turn token is split into seve
     The tokenizer that made the ids does not have it as a special token. The model learns to spell it, and no engine
     stops on the pieces.""")
 EOS_MISSING = Rule("""training-eos-missing: Answers do not end on a token that the engine stops on.
-    Nothing follows them, or a token that is not among the engine's stop tokens does. It is only a warning where a
-    trainer may still append the token, as TRL does to a `text` column, and for plain documents.""")
+    Nothing follows them, or a token that is not among the engine's stop tokens does. It is only a warning for
+    plain documents, for a `text` column that is no chat, and for a template that has no end-of-turn token.""")
 BOS_DOUBLED = Rule("""training-bos-doubled: Rows start with two BOS tokens, and the engine will send one.
     Usually the chat template wrote one into a `text` column, and the tokenizer added another.""")
 BOS_MISSING = Rule("""training-bos-missing: Rows lack the BOS that the engine will send.
@@ -35,6 +35,9 @@ FORMAT = Rule("""training-format: The rows are in another format than the chat t
     chat model is a warning, and plain text for a base model is no finding.""")
 NO_LOSS = Rule("""training-no-loss: Nothing in a row is in the loss, or none of its answers is.
     Usually `max_length` ends the row within the prompt, or the collator's response template does not occur in it.""")
+EMPTY_ANSWER = Rule("""training-empty-answer: An empty answer is in the loss.
+    The model learns to stop before it has said anything. Usually the text was rendered with
+    `add_generation_prompt=True`, and the trainer appended an EOS. This is a warning.""")
 LABELS_SHIFTED = Rule("""training-labels-shifted: Each label is the next token.
     Models in transformers shift the labels themselves, so such a model learns to predict the token after the next. This
     is a warning, because a loss function of your own may expect it.""")
@@ -86,6 +89,16 @@ def without_template(chats: int, rows: int, first: str) -> Problem:
         f"{first} is the first; an engine will refuse such chats, or guess a format",
         "give the tokenizer a chat_template, as SFTConfig(chat_template_path=...) does, save it, and check with that",
         severity=severity_by_share(chats, rows),
+    )
+
+
+def dropped_by_trainer(dropped: int, rows: int, max_length: int) -> Problem:
+    return Problem(
+        NO_LOSS,
+        f"the trainer has dropped {_share(dropped, rows)}, which have nothing in the loss",
+        f"max_length is {max_length:,}, and ends them within the prompt",
+        "raise max_length",
+        severity=severity_by_share(dropped, rows),
     )
 
 
@@ -152,6 +165,9 @@ def _words(cause: Cause, tally: Tally, serving: Serving) -> _Words:
             if cause is Cause.NO_LOSS:
                 return _Words(NO_LOSS, "nothing is in the loss", f"every label is {IGNORED_LABEL}", advice)
             return _Words(NO_LOSS, "no answer is in the loss", f"the answer's labels are {IGNORED_LABEL}", advice)
+        case Cause.EMPTY_ANSWER:
+            advice = "render training text with add_generation_prompt=False, and remove rows that have no answer"
+            return _Words(EMPTY_ANSWER, "an answer is empty", "the answer ends at once", advice, False)
         case Cause.SHIFTED_LABELS:
             label, advice = f"its label is the next token, {named}", "make labels a copy of input_ids; the model shifts"
             return _Words(LABELS_SHIFTED, "the labels are already shifted", label, advice, False)
@@ -204,12 +220,14 @@ def _absent(row: Row, serving: Serving, is_document: bool) -> _Words:
     if row.source is RowSource.TEXT and not is_chat:
         advice = f"{words.advice}, unless the trainer does; TRL's SFTTrainer appends eos_token"
         return words._replace(advice=advice, may_be_error=False)
+    if row.source is RowSource.TEXT:
+        return words._replace(advice=f"{words.advice}, or let endmark.check_training show that the trainer does")
     return words._replace(advice=f"{words.advice}, and make sure that max_length leaves it there")
 
 
 def _other_format(serving: Serving, has_answers: bool) -> _Words:
     label = f'the engine will send "{excerpt(serving.answer_header_text)}" before an answer'
-    advice = "give the trainer messages, so that it applies the chat template, or set chat_template to this format"
+    advice = "give the trainer messages with the roles user and assistant, or set chat_template to this format"
     if has_answers:
         return _Words(FORMAT, "prompts will have another format than the trained text", label, advice)
     advice = f"if the model is to answer chats this way, {advice}"
@@ -219,13 +237,13 @@ def _other_format(serving: Serving, has_answers: bool) -> _Words:
 def _dropped(survey: Survey) -> Iterator[Problem]:
     for part, (first, count) in survey.dropped.items():
         what = part if part in (REASONING, TOOL_CALLS) else f'messages of the role "{excerpt(part, 40)}"'
-        usual = "rename the role to one that the template knows, such as user or assistant"
-        advice = "write them into the message's content" if part in (REASONING, TOOL_CALLS) else usual
+        instead = {REASONING: "", TOOL_CALLS: ", or write the calls into the message's content"}
+        advice = instead.get(part, ", or move their text into a user or assistant message")
         problem = Problem(
             ROLE_DROPPED,
             f"the chat template leaves out {what} in {_share(count, survey.chats)}",
             f"{first} has {what}, and its rendered text does not",
-            f"use a chat_template that renders them, or {advice}",
+            f"train with a chat_template that renders {'it' if part == REASONING else 'them'}{advice}",
         )
         yield replace(problem, severity="warning" if part == REASONING else severity_by_share(count, survey.chats))
 

@@ -10,11 +10,13 @@ from endmark.contract.aspects import chat_start
 from endmark.contract.values import Ids
 from endmark.contract.vocabulary import SPECIAL_TOKEN_SHAPE
 from endmark.formats.gguf import keys
-from endmark.formats.template import probes
+from endmark.formats.template import chats, probes
 from endmark.formats.template.probes import ANSWER, FOLLOW_UP, QUESTION
 from endmark.models.special_tokens import BOS_NAMES, opens_or_closes_reasoning
 from endmark.text import common_start
 
+# After this much, a template may write the date.
+_HEADER_LENGTH = 24
 _NEVER = re.compile(b"(?!)")
 _SPECIAL_TOKEN = re.compile(f"({SPECIAL_TOKEN_SHAPE.pattern})")
 
@@ -54,6 +56,11 @@ class Serving:
         self.answer_header = self._pattern(self.answer_header_text)
         """What comes before every answer, from the end of the user's message on."""
         self.user_header = self._pattern(self._user_header())
+        with_system = model.rendering.chats.get(chats.WITH_SYSTEM, "") if model.rendering else ""
+        before_system = with_system.replace(probes.BOS, "").partition(chats.SYSTEM)[0]
+        self.system_header = self._pattern(before_system[:_HEADER_LENGTH].strip())
+        self.role_tokens = _any_of(self.spellings[token] for token in {*model.turns.answer_opening} - tokens)
+        """The special tokens in a role header. They show a row in the template's format, whatever its roles."""
 
     @property
     def variables(self) -> dict[str, str]:

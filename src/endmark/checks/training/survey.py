@@ -90,8 +90,10 @@ class Survey:
             Cause.ABSENT_AFTER_DOCUMENT: bool(self.ends_in_loss),
             Cause.BOS_MISSING: self._has_document_with_bos,
         }
-        # A chunk from the middle of a message has no role header.
+        # A chunk from the middle of a message has no role header, and may have nothing in the loss.
         unneeded |= dict.fromkeys((Cause.NOT_A_CHAT, Cause.OTHER_FORMAT), self._has_chunk_of_a_chat)
+        no_loss = self._tallies.get(Cause.NO_LOSS)
+        unneeded[Cause.NO_LOSS] = bool(no_loss and no_loss.row.is_chunk and self.ends_in_loss)
         return {cause: self._tallies[cause] for cause in Cause if cause in self._tallies and not unneeded.get(cause)}
 
     def _settle_longest(self, cause: Cause) -> None:

@@ -22,6 +22,8 @@ class UnusableRow(Exception):
 class ChatExample(NamedTuple):
     variables: dict[str, Any]
     """For the chat template: `messages`, and perhaps `tools` and settings such as `enable_thinking`."""
+    conversion: str = ""
+    """What was done to the row to get them. A trainer may not do the same."""
 
 
 class AlpacaExample(NamedTuple):
@@ -86,18 +88,26 @@ def example_of(value: Any) -> Example:
 
 def chat_of(row: Mapping[str, Any]) -> ChatExample | None:
     """None if the row has no messages."""
+    conversion = ""
+    if isinstance(row.get("prompt"), list) and isinstance(row.get("completion"), str):
+        raise UnusableRow("prompt is a list of messages, but completion is a string")
     if isinstance(row.get("completion"), list):
         messages = [*_messages(row, "prompt"), *_messages(row, "completion")]
     elif row.get("completion") is None and (column := next((c for c in _CHAT_COLUMNS if row.get(c) is not None), "")):
         messages = _messages(row, column)
+        if isinstance(row[column], str):
+            conversion = f"parses {column}, which is a string"
+        elif row[column][0].get("from") in (*_SHAREGPT_ROLES, "system"):
+            conversion = "renames ShareGPT's roles to user and assistant"
     else:
         return None
     if isinstance(system := row.get("system"), str) and system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
+        conversion = conversion or "makes a message of the system column"
     settings, tools = _nested(row, "chat_template_kwargs") or {}, _nested(row, "tools") or None
     if not isinstance(settings, dict) or not isinstance(tools, list | None):
         raise UnusableRow("tools must be a list, and chat_template_kwargs an object")
-    return ChatExample({**settings, "messages": messages, "tools": tools, "add_generation_prompt": False})
+    return ChatExample({**settings, "messages": messages, "tools": tools, "add_generation_prompt": False}, conversion)
 
 
 def _nested(row: Mapping[str, Any], column: str) -> Any:

@@ -80,7 +80,10 @@ def _parsed(name: str, text: str) -> Record:
 
 
 def _not_json(error: Exception) -> str:
-    return f"it is not valid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else excerpt(str(error))})"
+    cause = (
+        error.msg.removesuffix(" at").removesuffix(" starting") if isinstance(error, json.JSONDecodeError) else error
+    )
+    return f"it is not valid JSON ({excerpt(str(cause))})"
 
 
 class _Document:

@@ -9,6 +9,7 @@ from endmark.formats.hf.chat_templates import ChatTemplates
 from endmark.formats.hf.files import Files, Node, read_json
 from endmark.formats.hf.steps import StepsCannotRun
 from endmark.formats.hf.tokens import SourceTokens, token_text
+from endmark.models.hf_classes import GENERIC_TOKENIZERS
 from endmark.text import excerpt
 
 _MAX_OF_A_KIND = 3
@@ -33,7 +34,7 @@ def find_disagreements(
     return tuple(each for kind in kinds for each in islice(kind, _MAX_OF_A_KIND))
 
 
-def decoder_contradiction(tokenizer: Node) -> str | None:
+def decoder_contradiction(tokenizer: Node, tokenizer_class: str) -> str | None:
     """A byte-level pre-tokenizer spells a space as `Ġ`, and only a byte-level decoder turns that back."""
     try:
         splits, decodes = (
@@ -42,7 +43,9 @@ def decoder_contradiction(tokenizer: Node) -> str | None:
         )
     except StepsCannotRun:
         return None
-    if "ByteLevel" in splits and decodes and "ByteLevel" not in decodes:
+    # A model's own tokenizer class brings a decoder along.
+    needs_one = bool(decodes) or tokenizer_class.startswith(GENERIC_TOKENIZERS)
+    if "ByteLevel" in splits and needs_one and "ByteLevel" not in decodes:
         return 'tokenizer.json has a byte-level pre-tokenizer, which writes a space as "Ġ", and no byte-level decoder'
     return None
 

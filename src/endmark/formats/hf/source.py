@@ -158,7 +158,7 @@ def read_source(files: Files) -> Source:
         chat_templates=templates,
         malformations=find_malformations(files, [*loaded, *templates.files], configs),
         disagreements=find_disagreements(files, folder, tokenizer, tokenizer_config, tokens, templates),
-        decoder_contradiction=decoder_contradiction(tokenizer),
+        decoder_contradiction=decoder_contradiction(tokenizer, tokenizer_config["tokenizer_class"].get(str, "")),
         adapter=read_adapter_of(files),
         ties_embeddings=(config["tie_word_embeddings"] or text_config["tie_word_embeddings"]).value is True,
         was_saved_by_trainer=files.has("training_args.bin"),

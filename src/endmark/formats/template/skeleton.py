@@ -6,6 +6,8 @@ A chat's own texts would not show it, as templates trim and escape them.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from endmark.models.special_tokens import REASONING_END, REASONING_START
+
 REASONING, TOOL_CALLS = "reasoning", "tool calls"
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
@@ -23,7 +25,13 @@ class Skeleton(NamedTuple):
 
 def shape_of(messages: Sequence[Message]) -> tuple[object, ...]:
     """Chats of one shape lose the same parts."""
-    return tuple((each["role"], type(each.get("content")), *filter(each.get, each)) for each in messages)
+    shapes = ((each["role"], type(each.get("content")), *filter(each.get, each)) for each in messages)
+    return (*shapes, _has_inline_reasoning(messages[-1]))
+
+
+def _has_inline_reasoning(message: Message) -> bool:
+    content = message.get("content")
+    return message["role"] == "assistant" and isinstance(content, str) and REASONING_END in content
 
 
 def skeleton_of(messages: Sequence[Message]) -> Skeleton:
@@ -42,7 +50,9 @@ def skeleton_of(messages: Sequence[Message]) -> Skeleton:
             text = text_for(original["role"])
             message["content"] = [{"type": "text", "text": text}] if isinstance(content, list) else text
         # They also leave out the reasoning of earlier answers.
-        if index == len(messages) and (fields := list(filter(original.get, _REASONING_FIELDS))):
+        if index == len(messages) and not calls and _has_inline_reasoning(original):
+            message["content"] = f"{REASONING_START}\n{text_for(REASONING)}\n{REASONING_END}\n\n{message['content']}"
+        elif index == len(messages) and (fields := list(filter(original.get, _REASONING_FIELDS))):
             message |= dict.fromkeys(fields, text_for(REASONING))
         skeleton.messages.append(message)
     return skeleton
