@@ -108,8 +108,9 @@ def _judge_ending(row: Row, start: int, limit: int, serving: Serving, verdict: V
         if token is None or (row.ids and row.ids[index] != token):
             fault = fault or RowFault(Cause.SPLIT, *end.span(), token)
         elif row.ids and row.labels[index] != token:
-            # After the end of a turn, a masked stop token is padding, and no further fault.
-            fault = fault or RowFault(Cause.MASKED, *end.span(), token)
+            # After the end of a turn, a masked stop token is padding, unless the template writes it there.
+            if fault is None or token == serving.model.stops.end_of_answer:
+                fault = RowFault(Cause.MASKED, *end.span(), token)
             break
         elif token not in serving.stops_everywhere:
             fault = fault or RowFault(Cause.NOT_A_STOP, *end.span(), token)
