@@ -1,5 +1,6 @@
 """The README's table of symptoms, and the commands that endmark prints."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -62,7 +63,7 @@ def rules(model, **options):
 
 class TestSymptoms:
     def test_each_row_has_a_test(self):
-        assert len(ROWS.keys() - FAULTS.keys()) == 3
+        assert len(ROWS.keys() - FAULTS.keys()) == 6
 
     @pytest.mark.parametrize("symptom", FAULTS)
     def test_a_repair(self, tmp_path, symptom):
@@ -76,6 +77,25 @@ class TestSymptoms:
         assert not endmark.check(folder := never_stopping_folder(tmp_path / "model-folder")).ok
         assert statuses("It never stops in vLLM, SGLang, MLX or transformers", tmp_path) == [0]
         assert endmark.check(folder).ok
+
+    def test_a_fine_tune(self, tmp_path):
+        """`tests/real/test_fine_tunes.py` runs `verify`, the row's second command."""
+        never_stopping_folder(tmp_path / "my-fine-tune")
+        command = ROWS["My fine-tune never stops, or ends in junk"].split("`")[1]
+        assert run(*shlex.split(command)[1:], cwd=tmp_path).returncode == 1
+
+    def test_before_a_fine_tune(self, tmp_path):
+        write_source(tmp_path / "org" / "model", healthy_chat(), **CHAT)
+        for text, status in ("### Response:\nHi", 1), ("<|im_end|>\n<|im_start|>assistant\nHi<|im_end|>", 0):
+            (tmp_path / "train.jsonl").write_text(json.dumps({"text": text}))
+            assert statuses("I am about to fine-tune", tmp_path) == [status]
+
+    def test_a_fine_tune_that_does_not_convert(self, tmp_path):
+        write_source(tmp_path / "org" / "base", healthy_chat(), **CHAT)
+        for name, status in ("MyOwnForCausalLM", 1), ("LlamaForCausalLM", 0):
+            files = {"config.json": {"architectures": [name]}}
+            write_source(tmp_path / "my-fine-tune", healthy_chat(), files=files, **CHAT)
+            assert statuses("My fine-tune is worse than its base, or does not convert", tmp_path) == [status]
 
     def test_a_new_upload(self, tmp_path):
         never_stops().write(tmp_path / "model.gguf")
