@@ -190,3 +190,13 @@ def test_an_architecture_that_the_converter_lacks(tmp_path):
     folder = folder_of(tmp_path, table(), files=config)
     assert findings(folder) == {"conversion-refused": "warning"}
     assert findings(folder, engines=["ollama"]) == {"conversion-refused": "error"}
+
+
+@pytest.mark.parametrize("adds_bos", [None, True])
+def test_a_sentencepiece_class_over_a_byte_level_tokenizer_stays_if_only_it_adds_bos(tmp_path, adds_bos):
+    settings = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<|spare|>", "add_bos_token": adds_bos}
+    path = folder_of(tmp_path, table(), **settings) / "tokenizer.json"
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    write_json(path, json.loads(path.read_text()) | {"pre_tokenizer": byte_level, "decoder": byte_level})
+    (finding,) = (each for each in endmark.check(tmp_path).findings if each.rule == "source-tokenizer")
+    assert finding.fixable == (not adds_bos)

@@ -41,5 +41,5 @@ class TokenizerOfBase(NonKeyPatch):
 
 def can_take_generic_class(source: "Source") -> bool:
     """Not if it has that class already, has code of its own, or would lose a BOS that only its class adds."""
-    loses_bos = source.adds_by_class("bos") and not source.added_tokens.prefix
+    loses_bos = source.flags.get("add_bos_token") and source.adds_by_class("bos") and not source.added_tokens.prefix
     return not (source.tokenizer_class.startswith(GENERIC_TOKENIZERS) or source.has_own_tokenizer_code or loses_bos)
