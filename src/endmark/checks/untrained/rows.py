@@ -1,8 +1,7 @@
 """Tells an untrained row of the output table from a trained one. docs/measurements.md has the calibration."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import dist, hypot, isfinite
-from statistics import fmean, median
 from typing import NamedTuple
 
 from endmark.formats.token_rows import TokenRows, Vector
@@ -35,7 +34,7 @@ def find_untrained(rows: TokenRows, token: int, stops: Collection[int]) -> Untra
         return UntrainedToken(token, sign="is absent")
     if row is None or not can_judge(rows):
         return None
-    if hypot(*row) <= _ZERO_LENGTH * median(hypot(*each) for each in ordinary):
+    if hypot(*row) <= _ZERO_LENGTH * _median(hypot(*each) for each in ordinary):
         return UntrainedToken(token, sign="is zero")
     mean, spread = _mean_and_spread(ordinary)
     distances = {other: dist(row, rows.special[other]) for other in rows.special.keys() - {token, *stops}}
@@ -56,8 +55,14 @@ def written_in_place_of(rows: TokenRows, token: int, written: Mapping[int, Vecto
 
 
 def _mean_and_spread(ordinary: Sequence[Vector]) -> tuple[Vector, float]:
-    mean = list(map(fmean, zip(*ordinary, strict=True)))
-    return mean, median(dist(each, mean) for each in ordinary)
+    mean = [sum(column) / len(ordinary) for column in zip(*ordinary, strict=True)]
+    return mean, _median(dist(each, mean) for each in ordinary)
+
+
+def _median(values: Iterable[float]) -> float:
+    """Importing `statistics` would add 1% to every check."""
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
 
 
 def _length(row: Vector, spread: float) -> float:
