@@ -1,10 +1,10 @@
 """Untrusted text made safe to show, and to paste into a shell."""
 
+import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable
-from itertools import takewhile
 
 _SHOWN_LENGTH = 80
 _PLAIN_ON_WINDOWS = re.compile(r"[\w./\\:=+-][\w./\\:=+@~-]*")
@@ -36,8 +36,7 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 
 
 def common_start(*texts: str) -> str:
-    columns = takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
-    return "".join(column[0] for column in columns)
+    return os.path.commonprefix(texts)  # noqa: RUF071 - these are no paths.
 
 
 def counted(number: int, noun: str) -> str:

@@ -48,10 +48,10 @@ class MarkedText(str):
     after: str
     label: str
 
-    def __new__(cls, before: str, marked: str = "", after: str = "", label: str = "") -> "MarkedText":
+    def __new__(cls, before: str, marked: str, after: str, label: str) -> "MarkedText":
         before, marked, after, label = map(printable, (before, marked, after, label))
         place = f'at "{marked}"' if marked else "at the end" if not after else f'before "{after}"'
-        text = super().__new__(cls, f"{before}{marked}{after} ({place}: {label})" if label else before)
+        text = super().__new__(cls, f"{before}{marked}{after} ({place}: {label})")
         text.before, text.marked, text.after, text.label = before, marked, after, label
         return text
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import accumulate, chain
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from endmark.contract.vocabulary import Vocabulary
 
@@ -123,10 +123,15 @@ def pre_tokenizer_document(patterns: tuple[str, ...]) -> dict[str, object]:
     return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
 
 
-@cache
-def _pieces_of_texts(patterns: tuple[str, ...]) -> tuple[Pieces, ...]:
+def runnable(patterns: tuple[str, ...]) -> Any:
+    """The patterns as a pre-tokenizer of the `tokenizers` library."""
     from tokenizers import Regex, pre_tokenizers
 
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-    steps = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+@cache
+def _pieces_of_texts(patterns: tuple[str, ...]) -> tuple[Pieces, ...]:
+    steps = runnable(patterns)
     return tuple(tuple(piece for piece, _ in steps.pre_tokenize_str(text)) for text in TEXTS)

@@ -1,11 +1,10 @@
 """A chat template, known by what it renders for the probe chats."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from endmark.text import printable
+from endmark.text import common_start, printable
 
 _CHARACTERS_BEFORE, _CHARACTERS_AFTER = 30, 50
 
@@ -39,7 +38,7 @@ def rendering_differences(needed: Template, applied: Template) -> Iterator[Rende
             continue
         texts = [text and text.removeprefix(bos) for text in (wanted, applied.chats[chat])]
         if texts[0] != texts[1]:
-            same = len(os.path.commonprefix([text or "" for text in texts]))  # noqa: RUF071 - these are no paths.
+            same = len(common_start(*(text or "" for text in texts)))
             yield RenderingDifference(chat, *(_around(text, same) for text in texts))
 
 

@@ -53,10 +53,11 @@ class FolderLoader:
             base, why_unread = None, f"its base model has another vocabulary: {mismatch}"
         if base and adapter:
             source = replace(source, base_eos_ids=base.loaded_eos_ids.usual)
+        weights = Safetensors(files, source.folder)
         if files.name not in self._rows:
-            self._rows[files.name] = Safetensors(files, source.folder).embedding_rows()
+            self._rows[files.name] = weights.embedding_rows()
         if files.name not in self._tables and source.templates and not (source.declared or source.other_task):
-            self._tables[files.name] = read_output_table(source, base, _possible_ends(source))
+            self._tables[files.name] = read_output_table(source, weights, base, _possible_ends(source))
         return LoadedModel(
             metadata=metadata,
             matched_source=MatchedSource(source, metadata.vocabulary, named=True),

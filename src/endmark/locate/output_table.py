@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 _MAX_WIDTH = 1 << 16
 
 
-def read_output_table(source: "Source", base: "Source | None", tokens: Collection[int]) -> OutputTable:
+def read_output_table(
+    source: "Source", weights: Safetensors, base: "Source | None", tokens: Collection[int]
+) -> OutputTable:
     """`tokens` may end an answer. Weights that cannot be read keep nothing else from being checked."""
     try:
         if source.adapter is None:
-            return OutputTable(_rows(Safetensors(source.files, source.folder), "", source, tokens))
+            return OutputTable(_rows(weights, "", source, tokens))
         return _of_adapter(source, base, tokens)
     except EndmarkError as error:
         return OutputTable(why_unread=excerpt(str(error), 300))

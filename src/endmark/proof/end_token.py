@@ -28,8 +28,10 @@ class WeightTable(NamedTuple):
 
 
 def table_of_gguf(model: LocatedModel) -> WeightTable | None:
-    from gguf import GGMLQuantizationType, quants
-    from numpy import frombuffer, uint8
+    # Imported late, since a folder is verified without the extra that `serve` needs.
+    from gguf import GGMLQuantizationType
+
+    from endmark.serve.retrieve.weights.layers import as_array, read_gguf_array
 
     location, metadata = model.location, model.loaded.metadata
     name = next((each for each in (keys.OUTPUT, keys.EMBEDDINGS) if each in metadata.tensors), None)
@@ -37,15 +39,13 @@ def table_of_gguf(model: LocatedModel) -> WeightTable | None:
         return None
 
     def read(rows: list[int]) -> list[Vector]:
-        tensor = read_gguf_tensor(location, name, rows)
-        blocks = frombuffer(tensor.data, uint8).reshape(len(rows), -1)
-        return list(quants.dequantize(blocks, GGMLQuantizationType(tensor.type)).tolist())
+        return list(read_gguf_array(model, name, rows).reshape(len(rows), -1).tolist())
 
     try:
-        kind = GGMLQuantizationType(read_gguf_tensor(location, name, [0]).type).name
-        read([0])
-    except (EndmarkError, NotImplementedError, ValueError):
+        as_array(first_row := read_gguf_tensor(location, name, [0]))
+    except EndmarkError:
         return None
+    kind = GGMLQuantizationType(first_row.type).name
     size = min(len(metadata.vocabulary), metadata.embedding_rows or len(metadata.vocabulary))
     return WeightTable(name, size, read, "" if kind in _PRECISE_TYPES else kind)
 

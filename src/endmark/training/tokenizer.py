@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from endmark.checks.model import ResolvedModel
+from endmark.contract.pre_tokenization import runnable
 from endmark.contract.tokenizer import BYTE_LEVEL, SENTENCEPIECE
 from endmark.engines.registry import DEFAULT
 from endmark.errors import ModelError
@@ -43,9 +44,7 @@ def _from_vocabulary(model: ResolvedModel) -> Tokenizer | None:
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=not is_byte_level, ignore_merges=ignores_merges))
     if is_byte_level:
         patterns = applied.pre_tokenizer.patterns if applied.pre_tokenizer else ()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not patterns)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.pre_tokenizer = runnable(patterns) if patterns else pre_tokenizers.ByteLevel(add_prefix_space=False)
     else:
         prefix = [normalizers.Prepend("▁")] if applied.space_prefix else []
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])

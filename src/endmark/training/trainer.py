@@ -20,6 +20,7 @@ from endmark.checks.training.rules import dropped_by_trainer, training_findings
 from endmark.checks.training.setup import frozen_end_tokens, serving_of
 from endmark.checks.training.survey import Survey
 from endmark.checks.untrained.rows import can_judge
+from endmark.checks.untrained.rules import weights_not_verified
 from endmark.engines.registry import engines_for
 from endmark.errors import DataError, UsageError
 from endmark.formats.data.examples import ChatExample, UnusableRow, chat_of
@@ -76,8 +77,7 @@ def check_trainer(trainer: Any, chosen: tuple[str, ...]) -> tuple[str, list[Find
     if dropped and limit:
         findings.append(dropped_by_trainer(dropped, dropped + (size or 0), limit).finding(engines))
     if survey.ends_in_loss.keys() - table.trained_tokens and not (table.rows and can_judge(table.rows)):
-        why = table.why_unread or "its row could not be compared with enough others"
-        skipped.append(Skipped("weights", f"could not verify that the end-of-turn token was trained, because {why}"))
+        skipped.append(weights_not_verified(table, "the end-of-turn token"))
     return str(getattr(model.config, "name_or_path", "") or type(model).__name__), findings, skipped
 
 

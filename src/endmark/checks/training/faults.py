@@ -130,8 +130,9 @@ def _judge_other(row: Row, serving: Serving) -> Verdict:
     """A row in which the chat template's answer header does not occur."""
     text, marker = row.text, _ANSWER_MARKER.search(row.text)
     # A BOS may be part of a role header, and yet start a plain text.
-    role_tokens = list(serving.role_tokens.finditer(text, _after_bos(row, serving)[0]))
-    has_ended = any(text.rstrip().endswith(end) for end in serving.end_tokens)
+    start = _after_bos(row, serving)[0]
+    role_tokens = list(serving.role_tokens.finditer(text, start))
+    has_ended = text.rstrip().endswith(tuple(serving.end_tokens))
     may_be_truncated = row.is_truncated or (row.is_truncated is None and not has_ended and not marker)
     is_own_format = row.source is RowSource.MESSAGES or (
         serving.answer_header_text and may_be_truncated and _starts_as_a_chat(row, serving)
@@ -149,7 +150,7 @@ def _judge_other(row: Row, serving: Serving) -> Verdict:
             verdict.faults.append(RowFault(Cause.NOT_A_CHAT, 0, 0))
     if is_own_format and row.is_truncated:
         verdict.faults.extend(_unended(row, len(text)))
-    elif not _judge_ending(row, marker.end() if marker else _after_bos(row, serving)[0], len(text), serving, verdict):
+    elif not _judge_ending(row, marker.end() if marker else start, len(text), serving, verdict):
         if has_answer:
             verdict.faults.extend(_unended(row, len(text)))
         elif row.source is RowSource.IDS and not (row.is_truncated or row.is_chunk):

@@ -10,6 +10,7 @@ from endmark.checks.untrained.needed import is_meant_for_chat
 from endmark.checks.untrained.rows import UntrainedToken, can_judge
 from endmark.contract.vocabulary import Vocabulary
 from endmark.formats.gguf import keys
+from endmark.formats.loaded_model import OutputTable
 from endmark.text import listed
 
 TOKEN_UNTRAINED = Rule("""token-untrained: The end-of-turn token was never trained, so the model cannot choose it.
@@ -47,8 +48,12 @@ def left_unchecked(model: ResolvedModel) -> Iterator[Skipped]:
     if table is None or token is None or token in table.trained_tokens or model.untrained:
         return
     if table.rows is None or token not in table.rows.special or not can_judge(table.rows):
-        why = table.why_unread or "its row could not be compared with enough others"
-        yield Skipped("weights", f"could not verify that {model.vocabulary.describe(token)} was trained, because {why}")
+        yield weights_not_verified(table, model.vocabulary.describe(token))
+
+
+def weights_not_verified(table: OutputTable, token_name: str) -> Skipped:
+    why = table.why_unread or "its row could not be compared with enough others"
+    return Skipped("weights", f"could not verify that {token_name} was trained, because {why}")
 
 
 def untrained_evidence(untrained: UntrainedToken, table: str, vocabulary: Vocabulary) -> str:

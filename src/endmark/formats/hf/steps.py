@@ -62,8 +62,14 @@ def run(normalizers: list[Any], pre_tokenizers: list[Any], texts: tuple[str, ...
 def encode(document: str, other_pre_tokenizer: object, text: str) -> list[tuple[list[int], list[int]]]:
     """The ids of `text` with and without special tokens: by a whole tokenizer.json, then with another pre-tokenizer."""
     job = {"document": document, "other_pre_tokenizer": other_pre_tokenizer, "text": text}
-    encodings = _run(json.dumps(job | {"path": list(filter(None, sys.path))}), MAX_SECONDS_TO_LOAD)
+    encodings = _last_encodings(json.dumps(job | {"path": list(filter(None, sys.path))}))
     return [(with_special, plain) for with_special, plain in encodings]
+
+
+@lru_cache(maxsize=1)
+def _last_encodings(job: str) -> Any:
+    """A repair asks again after each step. Only one job is kept, as it holds a whole tokenizer.json."""
+    return _run(job, MAX_SECONDS_TO_LOAD)
 
 
 @lru_cache(maxsize=16)

@@ -19,6 +19,8 @@ BOS = "<|the_bos_token|>"
 EOS = "<|the_eos_token|>"
 SEP = "<|the_sep_token|>"
 
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
 _Message = dict[str, Any]
 
 _TOOL = {
@@ -98,7 +100,7 @@ def probe(
 
 
 def reasoning(text: str) -> _Message:
-    return dict.fromkeys(("reasoning_content", "reasoning", "thinking"), text)
+    return dict.fromkeys(REASONING_FIELDS, text)
 
 
 def result(index: int) -> _Message:

@@ -6,10 +6,10 @@ A chat's own texts would not show it, as templates trim and escape them.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from endmark.formats.template.probes import REASONING_FIELDS
 from endmark.models.special_tokens import REASONING_END, REASONING_START
 
 REASONING, TOOL_CALLS = "reasoning", "tool calls"
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 Message = Mapping[str, Any]
 
@@ -52,7 +52,7 @@ def skeleton_of(messages: Sequence[Message]) -> Skeleton:
         # They also leave out the reasoning of earlier answers.
         if index == len(messages) and not calls and _has_inline_reasoning(original):
             message["content"] = f"{REASONING_START}\n{text_for(REASONING)}\n{REASONING_END}\n\n{message['content']}"
-        elif index == len(messages) and (fields := list(filter(original.get, _REASONING_FIELDS))):
+        elif index == len(messages) and (fields := list(filter(original.get, REASONING_FIELDS))):
             message |= dict.fromkeys(fields, text_for(REASONING))
         skeleton.messages.append(message)
     return skeleton
