@@ -7,14 +7,13 @@ import pytest
 
 import endmark
 from endmark.checks.resolve import resolve
-from endmark.formats.template import probes
-from endmark.formats.template.render import render_chat, render_probes
+from endmark.formats.template.render import render_chat
 from endmark.locate.loader import load_one
 from endmark.training.tokenizer import counting_tokenizer
-from support.headers import CONTROL, USER_DEFINED, Model
+from support.headers import CONTROL, USER_DEFINED
 from support.real_models import llama_cpp_sources
+from support.spelled_vocabulary import EOS, model_of
 
-EOS = "<|some-eos|>"
 # By a part of the file's name; the first that fits. Any other template ends on <|im_end|>.
 ENDS = {
     "gpt-oss|llm-jp": ["<|return|>", "<|call|>"],
@@ -45,22 +44,6 @@ ENDS = {
     "Inkling": ["<|content_model_end_sampling|>"],
     "Solar-Open": ["<|calls|>"],
 }
-SPELLED = re.compile(r"<[^<>\s{}'+~]{1,40}>|\[/?[A-Z_]{3,}\]|\[gMASK\]|\[e~\[|\]~b\]")
-# Every vocabulary has these, as real ones have markers that their template never writes. Most end some model's turn.
-DECOYS = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>", "<|user|>", "<|observation|>"]
-DECOYS += ["<|END_OF_TURN_TOKEN|>", "<|flush|>", "<|end_of_answer|>", "<|reserved_0|>", "</assistant>"]
-
-
-def model_of(template, tag_type):
-    """Its tokens are what the template spells or renders, and the decoys. Their shape alone decides their type."""
-    rendered = "".join(render_probes({"default": template}).outputs.values())
-    markers = {
-        *DECOYS,
-        *SPELLED.findall(template),
-        *(text for text in SPELLED.findall(rendered) if text not in (probes.BOS, probes.EOS, probes.SEP)),
-    }
-    tokens = [(text, tag_type if re.fullmatch(r"</?[a-z_]+>", text) else CONTROL) for text in sorted(markers)]
-    return Model(*tokens, "<|some-bos|>", EOS, bos="<|some-bos|>", eos=EOS, template=template)
 
 
 def ends_of(template, file, tag_type):

@@ -3,12 +3,19 @@
 from itertools import count
 
 import endmark
+from endmark.checks.template.agents import ABOUT_AGENTS
 from support.headers import changed_keys, read_tensors
 from support.sources import write_source
 
 
 def found(report, *severities):
     return {finding.rule: finding.severity for finding in report.findings if finding.severity in severities}
+
+
+def without_agent_notes(report):
+    """Nearly every real template gets some of those, and so do the short ones of the tests."""
+    rules = [rule.id for rule in ABOUT_AGENTS]
+    return tuple(each for each in report.findings if each.severity != "note" or each.rule not in rules)
 
 
 class Bench:
@@ -30,7 +37,7 @@ class Bench:
 
     def findings(self, model, **options):
         """The severity of each rule that fires, the highest if it fires twice."""
-        findings = endmark.check(self.file(model), **options).findings
+        findings = without_agent_notes(endmark.check(self.file(model), **options))
         return {finding.rule: finding.severity for finding in reversed(findings)}
 
     def repair(self, model, **options):

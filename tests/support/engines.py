@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from functools import cache
@@ -45,7 +46,7 @@ def running(command, port, ready="/health", seconds=180, **options):
             while not _answers(client, ready):
                 assert process.poll() is None, f"{command} exited with {process.returncode}"
                 assert time.monotonic() < deadline, f"{command} did not come up"
-                time.sleep(0.1)
+                time.sleep(0.03)
             client.process, client.url = process, f"http://127.0.0.1:{port}"
             yield client
     finally:
@@ -68,6 +69,23 @@ def llama_server(model, *arguments, build="b9222"):
     port = free_port()
     program = llama_cpp(build) / "bin" / "llama-server"
     return running([program, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 512, *arguments], port)
+
+
+_NEWEST_SERVER = """
+import signal, sys, xllamacpp
+settings = xllamacpp.CommonParams()
+settings.model.path, settings.port, settings.hostnames = sys.argv[1], int(sys.argv[2]), ["127.0.0.1"]
+settings.n_ctx, settings.n_parallel, settings.warmup, settings.cpuparams.n_threads = 512, 1, False, 1
+server = xllamacpp.Server(settings)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+signal.pause()
+"""
+
+
+def newest_llama_server(model):
+    """The one inside xllamacpp, without endmark in front of it."""
+    port = free_port()
+    return running([sys.executable, "-c", _NEWEST_SERVER, model, port], port)
 
 
 @cache

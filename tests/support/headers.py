@@ -32,9 +32,18 @@ _ID_KEYS = {"sep": "seperator", "pad": "padding", "unk": "unknown"}
 _SLOTS = ("bos", "eos", "eot", "eom", "sep", "pad", "unk", "mask", "fim_pad", "fim_rep", "fim_sep")
 
 
-def chatml(end="<|im_end|>", start="<|im_start|>", lead=""):
+# With these, a template takes every shape of message, and writes tools and their calls.
+CONTENT = "{{ m.content if m.content is string else (m.content or []) | map(attribute='text') | join }}"
+_TOOLS = "{{ tools | tojson if tools and loop.first else '' }}"
+_CALLS = (
+    "{% for c in m.tool_calls or [] %}"
+    "{{ c.function.arguments if c.function.arguments is string else c.function.arguments | tojson }}{% endfor %}"
+)
+
+
+def chatml(end="<|im_end|>", start="<|im_start|>", lead="", body=_TOOLS + CONTENT + _CALLS):
     return (
-        lead + "{% for m in messages %}" + start + "{{ m.role }}\n{{ m.content }}" + end + "\n{% endfor %}"
+        lead + "{% for m in messages %}" + start + "{{ m.role }}\n" + body + end + "\n{% endfor %}"
         "{% if add_generation_prompt %}" + start + "assistant\n{% endif %}"
     )
 

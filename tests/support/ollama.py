@@ -5,6 +5,8 @@ import json
 
 from support.sources import write_json
 
+# A config for Ollama 0.30 or later, which runs the GGUF's chat template where there is no other.
+LATER = {"requires": "0.30.0"}
 GO_CHATML = """{{- range $i, $_ := .Messages }}
 {{- $last := eq (len (slice $.Messages $i)) 1 -}}
 <|im_start|>{{ .Role }}

@@ -10,7 +10,7 @@ import numpy as np
 from endmark.formats.gguf.reader import read_header
 from support.engines import CACHE
 from support.headers import finish
-from support.real_models import BERT_CASED, ROBERTA, SMOL, cached, convert, converted, snapshot
+from support.real_models import BERT_CASED, MINILM, ROBERTA, SMOL, cached, convert, converted, snapshot
 from support.sources import write_json
 
 WIDTH = 64
@@ -72,6 +72,28 @@ def write_tiny(path, arch, name, pooling=None, vocabulary=None):
     random = np.random.default_rng(0)
     for tensor, shape in shapes.items():
         writer.add_tensor(f"{tensor}.weight", random.normal(len(shape) == 1, 0.1, shape).astype(np.float32))
+    finish(writer)
+    return path
+
+
+def write_tiny_nomic(path):
+    """An embedder with MiniLM's uncased vocabulary."""
+    values, writer = quick_values(converted(MINILM, "q8_0")), gguf.GGUFWriter(path, "nomic-bert")
+    for key, (types, value) in values.items():
+        if key.startswith("tokenizer."):
+            writer.add_key_value(key, value, *types)
+    sizes = {"block_count": 1, "context_length": 256, "embedding_length": WIDTH, "feed_forward_length": WIDTH}
+    for key, size in (sizes | {"attention.head_count": 2, "pooling_type": 1}).items():
+        writer.add_uint32(f"nomic-bert.{key}", size)
+    writer.add_layer_norm_eps(1e-6)
+    writer.add_causal_attention(False)
+    norms = ("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm")
+    shapes = {f"{norm}.{part}": (WIDTH,) for norm in norms for part in ("weight", "bias")}
+    shapes |= {f"blk.0.{name}.weight": (WIDTH, WIDTH) for name in ("attn_output", "ffn_up", "ffn_gate", "ffn_down")}
+    shapes |= {"blk.0.attn_qkv.weight": (3 * WIDTH, WIDTH), "token_types.weight": (2, WIDTH)}
+    random = np.random.default_rng(0)
+    for name, shape in (shapes | {"token_embd.weight": (len(values["tokenizer.ggml.tokens"][1]), WIDTH)}).items():
+        writer.add_tensor(name, random.normal(0, 0.3, shape).astype(np.float32))
     finish(writer)
     return path
 

@@ -16,7 +16,7 @@ from endmark.checks.preconditions.unloadable import finding_for
 from endmark.checks.resolve import resolve
 from endmark.checks.sources import source_not_checked
 from endmark.contract.diff import Behaviour
-from endmark.engines.registry import DEFAULT, checked_engines, engines_for
+from endmark.engines.registry import DEFAULT, checked_engines
 from endmark.errors import EndmarkError, NotAModel, RepairInterrupted, UsageError
 from endmark.formats.gguf.overrides import Overrides
 from endmark.locate.loader import Loader, Name
@@ -116,4 +116,4 @@ def _check(found: Found, loader: Loader, chosen: tuple[str, ...]) -> tuple[Repor
     except RepairInterrupted as error:
         return Report(model=found.name, findings=(finding_for(error),)), None
     resolved = resolve(model.loaded)
-    return report_of(model.name, diagnose(resolved, engines_for(resolved, chosen))), resolved
+    return report_of(model.name, diagnose(resolved, chosen)), resolved

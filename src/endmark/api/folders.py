@@ -22,7 +22,7 @@ from endmark.repair.folder.output import refuse_target, write_folder
 from endmark.repair.folder.writer import new_contents
 from endmark.repair.gguf.output import header_writer
 from endmark.repair.gguf.patches import Patches
-from endmark.repair.launch_flags import launch_flags
+from endmark.repair.launch_flags import launch_flags, scoring_notes
 from endmark.repair.plan import plan_repair
 
 _Contents = dict[str, bytes | None]
@@ -98,7 +98,7 @@ def fix_folder_in_place(files: Files, loader: Loader, chosen: tuple[str, ...]) -
         repair, contents = _planned(files, loader, chosen, is_dry=False)
         if contents:
             folder.repair(contents)
-    return replace(repair, output=files.root, notes=tuple(folder.notes))
+    return replace(repair, output=files.root, notes=(*repair.notes, *folder.notes))
 
 
 def undo_folder(root: Path) -> None:
@@ -119,7 +119,7 @@ def _planned(files: Files, loader: Loader, chosen: tuple[str, ...], is_dry: bool
             contents.update(changed)
             return resolve(loader.load(overlays.enter_context(overlaid(files, contents))).loaded)
 
-        plan = plan_repair(model, engines, patched)
+        plan = plan_repair(model, chosen, patched)
         flags = launch_flags(model, plan.after.model, plan.patches, engines) if is_dry else {}
     contents = {name: new for name, new in contents.items() if new != read_bytes(files, name)}
     repair = Repair(
@@ -129,5 +129,6 @@ def _planned(files: Files, loader: Loader, chosen: tuple[str, ...], is_dry: bool
         engines=engines,
         diff="\n".join(unified_diff(files, contents)),
         launch_flags=flags,
+        notes=tuple(scoring_notes(plan.after.model, engines)),
     )
     return repair, contents

@@ -4,16 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from endmark.api.reports import Repair, report_of
+from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve
-from endmark.engines.registry import DEFAULT, engines_for
+from endmark.engines.registry import DEFAULT
 from endmark.errors import InPlaceRefused, OllamaBlob
+from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import NewTensor
-from endmark.formats.loaded_model import LoadedModel, ModelfilePatch
+from endmark.formats.loaded_model import GoTemplate, LoadedModel, ModelfilePatch
 from endmark.formats.ollama.manifest import OllamaModel
+from endmark.formats.ollama.template_writer import with_tokens
 from endmark.locate.loader import Loader
 from endmark.locate.location import LocalPart, Location
 from endmark.repair.copy import Progress
 from endmark.repair.gguf.output import output_paths, write_output
+from endmark.repair.launch_flags import launch_flags, scoring_notes
 from endmark.repair.modelfile import losses
 from endmark.repair.plan import Plan, plan_repair
 from endmark.text import shell_command
@@ -43,10 +47,8 @@ def fix_gguf(
 ) -> Repair:
     """A dry run, or a repair in place."""
     if not in_place:
-        from endmark.repair.launch_flags import launch_flags
-
-        plan = plan_gguf(loaded := loader.load(location).loaded, chosen)
-        flags = launch_flags(plan.before.model, plan.after.model, plan.patches, engines_for(loaded, chosen))
+        plan = plan_gguf(loader.load(location).loaded, chosen)
+        flags = launch_flags(plan.before.model, plan.after.model, plan.patches, plan.after.engines)
         return replace(repair_of(location, plan, None, []), launch_flags={} if location.ollama else flags)
     from endmark.repair.gguf.in_place import locked
 
@@ -70,14 +72,27 @@ def fix_gguf(
 
 
 def plan_gguf(loaded: LoadedModel, chosen: tuple[str, ...]) -> Plan:
-    return plan_repair(resolve(loaded), engines_for(loaded, chosen))
+    return plan_repair(resolve(loaded), chosen)
 
 
 def _with_modelfile_patches(model: OllamaModel, plan: Plan) -> OllamaModel:
     for patch in (patch for patch in plan.patches if isinstance(patch, ModelfilePatch)):
-        stop, template = patch.kept(model.stop), "" if patch.drops_template else model.template
+        template = _go_text(patch.template, plan.after.model) if patch.sets_template else model.template
+        stop = patch.kept(model.stop)
         model = model._replace(template=template, stop=stop, parameters={**model.parameters, "stop": list(stop)})
     return model
+
+
+def _go_text(template: GoTemplate | None, repaired: ResolvedModel) -> str:
+    """Other patches may have changed the tokens since the template was chosen."""
+    if template is None:
+        return ""
+    vocab = repaired.view(DEFAULT).llama_vocab
+    ids = (vocab.ids.get(key) if vocab else repaired.metadata.token(key) for key in (keys.BOS, keys.EOS))
+    bos, eos = (
+        repaired.vocabulary.text(token) if token is not None and token in repaired.vocabulary else "" for token in ids
+    )
+    return with_tokens(template, bos, eos, adds_bos=bool(vocab and vocab.prefix))
 
 
 def own_file(location: Location) -> Path:
@@ -99,6 +114,6 @@ def repair_of(location: Location, plan: Plan, output: Path | None, notes: list[s
         before=report_of(location.name, plan.before),
         after=report_of(str(output or location.name), plan.after),
         output=output,
-        notes=tuple(notes),
+        notes=(*notes, *scoring_notes(after, plan.after.engines)),
         engines=plan.after.engines,
     )

@@ -118,6 +118,8 @@ class Problem:
     """In a chosen engine. In any other it is at most a warning."""
     only_if_chosen: bool = False
     """For a limit that the engine has with every model."""
+    is_requested: bool = False
+    """Whether the user asked for its repair, so that it is made whichever engines have the problem."""
     explains: tuple[str, ...] = ()
     """The aspects whose differences follow from this problem, and need no finding of their own."""
     topic: object = None

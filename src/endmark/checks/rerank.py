@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from endmark.advice import Advice
+from endmark.advice import Advice, Command
 from endmark.checks.findings import CONVERT_AGAIN, SERVE_WITH_SOURCE, UPGRADE, Problem, Rule, warning
 from endmark.checks.model import ResolvedModel
 from endmark.checks.pooling import POOLING_MISSING, POOLING_WRONG
@@ -11,14 +11,15 @@ from endmark.contract.compare import Comparison
 from endmark.contract.values import NOT_APPLICABLE, AspectValue, Edit, HeadLayers, Known, Origin
 from endmark.engines.llama_cpp.builds import NEWEST
 from endmark.engines.profile import SERVE
-from endmark.engines.registry import DEFAULT
+from endmark.engines.registry import DEFAULT, PROFILES
 from endmark.formats.gguf import keys
 from endmark.models.retrievers import HEADS
 from endmark.text import excerpt
 
 RERANK_PROMPT_MISSING = Rule("""rerank-prompt-missing: A yes/no reranker lacks its prompt.
     `tokenizer.chat_template.rerank` is absent, or has no place for the query or the document. The repair writes the
-    known family's prompt.""")
+    known family's prompt. vLLM reads no prompt from any file, so there it is a warning, and `fix` prints the score
+    template and the flags that load it.""")
 RERANK_HEAD_MISSING = Rule("""rerank-head-missing: A reranker lacks the tensor that gives its score.
     For a Qwen3 yes/no reranker, `fix -o` adds `cls.output.weight`, made of the output rows of "yes" and "no". Where it
     cannot, the pooling is not repaired either, because that would give meaningless numbers that look like scores.""")
@@ -95,7 +96,12 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
     if model.kind != "reranker" or (is_converted and model.needed.prompt):
         return  # For a yes/no reranker, the converter itself adds the prompt, the pooling and the head.
     yield from (_head(model, difference) for difference in comparison.of("rerank.head"))
-    yield from (_prompt(model, comparison, difference) for difference in comparison.of("rerank.prompt"))
+    if not PROFILES[comparison.engine].score_flags:
+        yield from (_prompt(model, comparison, difference) for difference in comparison.of("rerank.prompt"))
+    elif comparison.of("rerank.prompt", "missing"):
+        evidence = "the model says yes or no to a fixed prompt, which the engine gives it only with --chat-template"
+        advice = Advice("for the score template and the flags, run ", Command("fix", "--engine", comparison.engine))
+        yield warning(RERANK_PROMPT_MISSING, "without launch flags, scores will be wrong", evidence, advice)
     if model.needed.pair == ("A", "B") and comparison.applied.pair and comparison.applied.origin is not Origin.HF_FILES:
         evidence = f"{keys.RERANK_PROMPT} is absent, and no token separates the query from the document"
         yield warning(RERANK_PROMPT_MISSING, "scores may be meaningless", evidence, "see the model card for its prompt")

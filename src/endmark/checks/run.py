@@ -34,9 +34,7 @@ def run_checks(model: ResolvedModel, chosen: Sequence[str]) -> tuple[list[FoundP
         return [], [Skipped("all", not_handled(task))]
     if not len(model.vocabulary):
         return [FoundProblem(vocabulary.no_tokens(model), model)], []
-    # Nobody runs a GGUF embedder in an engine for Hugging Face folders without saying so.
-    others = (p.name for p in PROFILES.values() if not p.only_if_chosen and (model.generates or not p.runs_hf_folders))
-    engines = list(dict.fromkeys([*chosen, *others]))
+    engines = list(dict.fromkeys([*chosen, *_other_engines(model, chosen)]))
     views = [model.view(name) for name in engines]
     # Nothing is said about a GGUF that cannot be made.
     refusal = conversion.refusal(model)
@@ -60,6 +58,16 @@ def run_checks(model: ResolvedModel, chosen: Sequence[str]) -> tuple[list[FoundP
     skipped += (each for each in not_verified(of_chosen) if each.check not in already_listed)
     skipped += (each for module in (sources, saved_tokenizer, untrained) for each in module.left_unchecked(model))
     return problems, skipped
+
+
+def _other_engines(model: ResolvedModel, chosen: Sequence[str]) -> Iterator[str]:
+    # Whoever names one release for a manifest has no use for the faults of the others.
+    has_release = any(PROFILES[name].runs_manifests for name in chosen)
+    for profile in PROFILES.values():
+        # Nobody runs a GGUF embedder in an engine for Hugging Face folders without saying so.
+        is_likely = model.generates or not profile.runs_hf_folders
+        if is_likely and not profile.only_if_chosen and not (has_release and profile.runs_manifests):
+            yield profile.name
 
 
 def _compared(model: ResolvedModel, views: list[EngineView]) -> list[tuple[EngineView, Comparison]]:

@@ -32,8 +32,10 @@ def add_evidence(parser: ArgumentParser) -> None:
 
 
 def add_template(parser: ArgumentParser) -> None:
-    parser.add_argument("--template", metavar="FILE", help="use this chat template: a Jinja file, or the word source")
-    help_text = "make a strict chat template accept a late system message, and several user messages in a row"
+    parser.add_argument(
+        "--template", metavar="FILE", help="use this chat template: a Jinja file, source, or for Ollama gguf"
+    )
+    help_text = "make the chat template accept what agents send, such as a late system message or text parts"
     parser.add_argument("--lenient", action="store_true", help=help_text)
 
 

@@ -20,7 +20,9 @@ class Template:
     unsupported: tuple[str, ...] = ()
     """The Jinja features that it uses and the engine lacks."""
     is_from_manifest: bool = False
-    """Whether a template in the model's manifest replaces the GGUF's."""
+    """Whether the model's manifest decides the template. It may do so by having none."""
+    may_be_own: bool = False
+    """Whether other releases of the engine run the GGUF's template all the same."""
 
 
 class RenderingDifference(NamedTuple):
@@ -38,8 +40,13 @@ def rendering_differences(needed: Template, applied: Template) -> Iterator[Rende
             continue
         texts = [text and text.removeprefix(bos) for text in (wanted, applied.chats[chat])]
         if texts[0] != texts[1]:
-            same = len(common_start(*(text or "" for text in texts)))
-            yield RenderingDifference(chat, *(_around(text, same) for text in texts))
+            yield RenderingDifference(chat, *around_difference(*texts))
+
+
+def around_difference(*texts: str | None) -> list[str]:
+    """Each text around the first character that differs, quoted and safe to print."""
+    same = len(common_start(*(text or "" for text in texts)))
+    return [_around(text, same) for text in texts]
 
 
 def _around(text: str | None, at: int) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from endmark.advice import Advice
 from endmark.engines.hf_files import read_hf_files
 from endmark.engines.profile import Profile
+from endmark.formats.template import shapes
 
 if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
@@ -23,6 +24,8 @@ PROFILE = Profile(
     stop_advice=lambda _: Advice("mlx-lm does not read the GGUF's keys, so run `fix` on the source"),
     stop_flags=lambda stops: ["--extra-eos-token", *stops.missing_texts],
     flags_note="Only mlx_lm.generate takes --extra-eos-token; mlx_lm.server and mlx_lm.chat need the edit.",
+    # `process_message_content` in its server.
+    passes_on=lambda *_: (*shapes.DEVELOPER_MESSAGES, shapes.OBJECT_ARGUMENTS),
     runs_hf_folders=True,
     only_if_chosen=True,
 )

@@ -1,6 +1,6 @@
 """What an engine profile is. Other layers read these fields, and never test an engine's name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -9,6 +9,8 @@ from endmark.contract.values import AppliedContract, Kind
 from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.formats.gguf import keys
 from endmark.formats.loaded_model import LoadedModel
+from endmark.formats.template import shapes
+from endmark.formats.template.probes import Rendering
 
 TemplateLoader: TypeAlias = Literal["tokenizer", "processor"]
 SERVE = Advice("this cannot be fixed in GGUF metadata, but ", Command("serve"), " corrects it")
@@ -56,6 +58,17 @@ class StopOverride(NamedTuple):
     """Writes a corrected generation_config.json, and gives its folder."""
 
 
+class ScoreSettings(NamedTuple):
+    """What launch flags must say of a reranker that is scored by two tokens."""
+
+    yes: str
+    no: str
+    has_head: bool
+    """Whether the weights have a classifier already."""
+    template_file: Path
+    """The prompt, as a chat template for a query and a document."""
+
+
 class Profile(NamedTuple):
     name: str
     read: Callable[[LoadedModel, Kind], EngineView]
@@ -70,6 +83,12 @@ class Profile(NamedTuple):
     runs_hf_folders: bool = False
     """Whether it runs a Hugging Face folder as it is. Such engines are the default for a folder."""
     runs_manifests: bool = False
-    """Whether it is the default for a model that has an Ollama manifest."""
+    """Whether it obeys an Ollama manifest. Such engines are the default for a model that has one."""
+    passes_on: Callable[[str, Rendering], Iterable[str]] = lambda *_: shapes.ALL
+    """Given a chat template and its rendering: the shapes of message that reach the template unnormalised."""
+    score_flags: Callable[[ScoreSettings], list[str]] | None = None
+    """For an engine that gives a yes/no reranker its prompt only by launch flags."""
+    upgrade: str = "use a newer release"
+    """What helps against a fault that only its older releases have."""
     only_if_chosen: bool = False
     """Whether it is checked only when the user names it, as an older build is."""

@@ -16,7 +16,7 @@ from endmark.text import excerpt
 _ALL = (
     *llama_cpp.PROFILES,
     llama_cpp_python.PROFILE,
-    ollama.PROFILE,
+    *ollama.PROFILES,
     vllm.PROFILE,
     transformers.PROFILE,
     mlx_lm.PROFILE,
@@ -32,10 +32,17 @@ class App(NamedTuple):
     explanation: str
     for_ggufs: str = DEFAULT
     for_folders: str = DEFAULT
+    unchecked_for_chat: str = ""
+    """What it does with a chat model that the engine's profile does not cover."""
 
 
 APPS = {
-    "lmstudio": App("LM Studio runs GGUFs in llama.cpp, and MLX folders in mlx-lm", for_folders=mlx_lm.PROFILE.name),
+    "lmstudio": App(
+        "LM Studio runs GGUFs in llama.cpp, and MLX folders in mlx-lm",
+        for_folders=mlx_lm.PROFILE.name,
+        unchecked_for_chat="LM Studio renders the chat template with its own Jinja, which was not checked; "
+        "that has lacked features such as `is sequence` and `| safe`",
+    ),
     "jan": App("Jan runs GGUFs in llama.cpp"),
     "koboldcpp": App("KoboldCpp runs GGUFs in a fork of llama.cpp, which may differ from it"),
 }
@@ -66,5 +73,5 @@ def engines_for(model: LoadedModel, chosen: tuple[str, ...] = ()) -> tuple[str, 
     chosen = tuple(dict.fromkeys(by_app.get(name, name) for name in chosen))
     if model.is_hf_folder:
         return chosen or tuple(name for name, profile in PROFILES.items() if profile.runs_hf_folders)
-    for_manifest = (name for name, profile in PROFILES.items() if profile.runs_manifests and model.manifest)
-    return chosen or tuple(for_manifest) or (DEFAULT,)
+    for_manifest = (name for name, profile in PROFILES.items() if profile.runs_manifests and not profile.only_if_chosen)
+    return chosen or (tuple(for_manifest) if model.manifest else (DEFAULT,))

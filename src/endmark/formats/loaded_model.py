@@ -1,5 +1,6 @@
 """Everything that was read about a model, before anything is concluded from it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,16 +16,32 @@ if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
 
 
+class GoTemplate(NamedTuple):
+    """An Ollama template. One that endmark wrote has the probes' placeholders for BOS and EOS."""
+
+    text: str
+    rendering: Rendering
+
+    def reads(self, field: str) -> bool:
+        return re.search(rf"\.{field}\b", self.text) is not None
+
+
 @dataclass(frozen=True)
 class ModelfilePatch(NonKeyPatch):
-    """Something that the Modelfile of a repaired model leaves out."""
+    """A change to the Modelfile of a repaired model."""
 
-    drops_template: bool = False
+    sets_template: bool = False
+    template: GoTemplate | None = None
     stops: tuple[str, ...] = ()
 
     @classmethod
     def without_template(cls) -> "ModelfilePatch":
-        return cls("TEMPLATE", "a Modelfile without TEMPLATE, so that the GGUF's applies", drops_template=True)
+        return cls("TEMPLATE", "a Modelfile without TEMPLATE", sets_template=True)
+
+    @classmethod
+    def with_template(cls, template: GoTemplate) -> "ModelfilePatch":
+        shown = "a Modelfile whose TEMPLATE renders plain chats as the GGUF's template does"
+        return cls("TEMPLATE", shown, sets_template=True, template=template)
 
     @classmethod
     def without_stops(cls, stops: list[str]) -> "ModelfilePatch":
@@ -39,23 +56,28 @@ class OllamaSettings(NamedTuple):
     """What an Ollama manifest adds to the GGUF: stop strings, a Go template and a system prompt."""
 
     stop_strings: tuple[str, ...]
-    rendering: Rendering | None
-    """Of its Go template."""
-    replaces_template: bool
+    template: GoTemplate | None
+    has_renderer: bool
+    """Whether Ollama renders its chats with built-in code."""
     system: str = ""
+    least_release: str = ""
+    """The oldest Ollama that it allows, such as 0.30.0."""
+
+    @property
+    def rendering(self) -> Rendering | None:
+        return self.template.rendering if self.template else None
 
     @property
     def has_chat_format(self) -> bool:
         """A bare `{{ .Prompt }}` is what Ollama gives a model without one."""
-        prompt = self.rendering.chats.get(ONE_TURN, "") if self.rendering else ""
-        return self.replaces_template and prompt.strip() != QUESTION
+        return self.has_renderer or bool(self.rendering and self.rendering.chats.get(ONE_TURN, "").strip() != QUESTION)
 
     def edited(self, patches: Iterable[Patch]) -> "OllamaSettings":
         manifest = self
         for patch in (patch for patch in patches if isinstance(patch, ModelfilePatch)):
             manifest = manifest._replace(stop_strings=patch.kept(manifest.stop_strings))
-            if patch.drops_template and manifest.rendering:
-                manifest = manifest._replace(rendering=None, replaces_template=False)
+            if patch.sets_template:
+                manifest = manifest._replace(template=patch.template)
         return manifest
 
 
@@ -87,6 +109,8 @@ class LoadedModel:
     has_chosen_template: bool = False
     lenient: bool = False
     manifest: OllamaSettings | None = None
+    go_templates: Mapping[frozenset[tuple[str, str]], GoTemplate | str] = field(default_factory=dict)
+    """For a model with a manifest: the Go template that renders like each of `renderings`, or why there is none."""
     can_add_tensors: bool = True
     """False for a split model and for a repair in place."""
     source_rows: int | None = None
@@ -112,6 +136,10 @@ class LoadedModel:
     @property
     def own_rendering(self) -> Rendering | None:
         return self.renderings.get(frozenset(self.metadata.chat_templates.items()))
+
+    @property
+    def go_template(self) -> GoTemplate | str:
+        return self.go_templates.get(frozenset(self.metadata.chat_templates.items()), "the GGUF has no chat template")
 
     @property
     def source_rendering(self) -> Rendering | None:

@@ -19,12 +19,14 @@ from endmark.locate.location import Location
 from endmark.locate.names import find_one
 from endmark.text import counted, excerpt
 
+OWN_TEMPLATE = "gguf"
+"""For an Ollama model, `--template gguf` makes the Modelfile follow the GGUF's chat template."""
 _SIZES = ("block_count", "embedding_length", "feed_forward_length", "attention.head_count", "expert_count")
 
 
 class FixOptions(NamedTuple):
     template: str | os.PathLike[str] | None = None
-    """The word `source`, or a file."""
+    """The word `source` or `gguf`, or a file."""
     lenient: bool = False
     other: str | os.PathLike[str] | None = None
     """Another file of the same model, whose tokenizer keys are wanted."""

@@ -1,7 +1,7 @@
 """Reads all that is known of a model. What several models share is read once."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,11 @@ from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.overrides import Overrides, parse_overrides
 from endmark.formats.hf.files import Files, has_source_files
 from endmark.formats.hf.matching import MatchedSource, vocabulary_mismatch
-from endmark.formats.loaded_model import LoadedModel, ModelfilePatch, OllamaSettings
+from endmark.formats.loaded_model import GoTemplate, LoadedModel, ModelfilePatch, OllamaSettings
 from endmark.formats.ollama.manifest import OllamaModel
-from endmark.formats.template.lenient import with_prelude
+from endmark.formats.template.lenient import with_prelude, without_prelude
 from endmark.formats.template.render import render_go_probes, render_probes
-from endmark.locate.fix_options import FixOptions, borrowed_keys, template_patches
+from endmark.locate.fix_options import OWN_TEMPLATE, FixOptions, borrowed_keys, template_patches
 from endmark.locate.headers import HeaderReader
 from endmark.locate.hub_models import RepositoryWithoutVocabulary
 from endmark.locate.location import LocalPart, Location
@@ -99,18 +99,24 @@ class Loader:
         """With the patches that the user requested, and the output of each template that may come to apply."""
         fix_options, metadata = self._fix_options, loaded.metadata
         requested = borrowed_keys(fix_options, metadata, self._own_revision)
-        requested += template_patches(fix_options, loaded, metadata.edited(requested))
+        if not (ollama and fix_options.template == OWN_TEMPLATE):
+            requested += template_patches(fix_options, loaded, metadata.edited(requested))
         theirs = loaded.source.templates if loaded.source else {}
         candidates = [metadata.chat_templates, theirs, metadata.edited(requested).chat_templates]
         if fix_options.lenient:
-            candidates += [with_prelude(each, shown) for each in candidates if (shown := render_probes(each))]
+            originals = list(map(without_prelude, candidates))
+            candidates += [
+                *originals,
+                *(with_prelude(each, shown) for each in originals if (shown := render_probes(each))),
+            ]
         manifest = _manifest_settings(ollama) if ollama else None
-        if manifest and manifest.rendering and fix_options.template:
+        if manifest and manifest.template and fix_options.template:
             requested += (ModelfilePatch.without_template(),)
         return replace(
             loaded,
             renderings={frozenset(each.items()): render_probes(each) for each in candidates},
             manifest=manifest,
+            go_templates=_go_templates(candidates) if manifest and not manifest.has_renderer else {},
             requested=requested,
             has_chosen_template=bool(fix_options.template or fix_options.other),
             lenient=fix_options.lenient,
@@ -192,6 +198,12 @@ def _with_processor_template(loaded: LoadedModel) -> LoadedModel | None:
 
 def _manifest_settings(ollama: OllamaModel) -> OllamaSettings:
     has_template = bool(ollama.template.strip()) and not ollama.has_renderer
-    rendering = render_go_probes(ollama.template) if has_template else None
+    template = GoTemplate(ollama.template, render_go_probes(ollama.template)) if has_template else None
     system = "\n\n".join(text for command, text in ollama.texts if command == "SYSTEM")
-    return OllamaSettings(ollama.stop, rendering, has_template or ollama.has_renderer, system)
+    return OllamaSettings(ollama.stop, template, ollama.has_renderer, system, dict(ollama.texts).get("REQUIRES", ""))
+
+
+def _go_templates(candidates: list[Mapping[str, str]]) -> dict[frozenset[tuple[str, str]], GoTemplate | str]:
+    from endmark.formats.ollama.template_writer import go_template_like
+
+    return {frozenset(each.items()): go_template_like(each) for each in candidates if each}

@@ -14,6 +14,7 @@ from endmark.checks.template.rules import OF_THE_TEMPLATE
 from endmark.contract.values import Origin
 from endmark.engines.llama_cpp.pre_tokenizers import pre_tokenizers
 from endmark.engines.profile import EngineView
+from endmark.engines.registry import APPS, engines_for
 from endmark.formats.gguf import keys
 from endmark.repair.gguf.patches import Patches, gguf_patches
 from endmark.repair.patches import in_processor_file, patches_for
@@ -38,8 +39,12 @@ class Diagnosis(NamedTuple):
         return [finding for finding in self.findings if finding.severity == "error"]
 
 
-def diagnose(model: ResolvedModel, chosen: Sequence[str]) -> Diagnosis:
+def diagnose(model: ResolvedModel, names: Sequence[str]) -> Diagnosis:
+    """`names` are engines or apps. With none, the engines that run such a model are chosen."""
+    chosen = engines_for(model, tuple(names))
     found, skipped = run_checks(model, chosen)
+    limits = {name: APPS[name].unchecked_for_chat for name in names if name in APPS and model.kind == "chat"}
+    skipped += (Skipped(name, reason) for name, reason in limits.items() if reason)
     groups: dict[object, tuple[Problem, list[str]]] = {}
     for each in found:
         engine = each.view.name if each.view else None
@@ -114,7 +119,7 @@ def _first_without(pre: str, model: ResolvedModel, chosen: Sequence[str]) -> Eng
 def _finding(problem: Problem, engines: list[str], chosen: Sequence[str]) -> Finding:
     engines = sorted(dict.fromkeys(engines), key=lambda engine: engine not in chosen)
     if engines and engines[0] not in chosen:
-        if problem.patches:
+        if problem.patches and not problem.is_requested:
             advice = Advice(f"{problem.finding().cure}; to make that edit: ", Command("fix", "--engine", engines[0]))
             problem = replace(problem, patches=(), advice=advice)
         problem = replace(problem, severity="warning" if problem.severity == "error" else problem.severity)

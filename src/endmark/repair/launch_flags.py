@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from endmark.checks.model import ResolvedModel
-from endmark.engines.profile import StopOverride
+from endmark.engines.profile import ScoreSettings, StopOverride
 from endmark.engines.registry import PROFILES
 from endmark.errors import EndmarkError, UsageError
 from endmark.formats.gguf import keys
@@ -17,7 +17,9 @@ from endmark.formats.hf.chat_templates import TemplateInFile
 from endmark.formats.hf.malformed import CleanedFile
 from endmark.repair.cache import cache_folder
 from endmark.repair.copy import staged
+from endmark.text import command_line
 
+_SCORE_TEMPLATE = "score_template.jinja"
 _OVERRIDE_TYPES = {ValueType.UINT32: "int", ValueType.BOOL: "bool", ValueType.STRING: "str"}
 # --override-kv holds 127 bytes, and new builds split it at commas.
 _OVERRIDE_WORD = re.compile(r"[\w.-]{1,127}", re.ASCII)
@@ -75,6 +77,30 @@ def _flags(before: ResolvedModel, after: ResolvedModel, patches: Sequence[Patch]
             return []
         flags += [profile.template_flag, str(_cached("chat_template.jinja", template.encode()))]
     return flags
+
+
+def scoring_notes(model: ResolvedModel, engines: Sequence[str]) -> Iterator[str]:
+    """How to start each engine that gives a yes/no reranker its prompt only by launch flags."""
+    if not (model.needed.prompt and model.needed.answers):
+        return
+    template, (yes, no) = _score_template(model.needed.prompt), map(model.vocabulary.text, model.needed.answers)
+    has_head = bool(model.source and model.source.is_classifier)
+    for engine in engines:
+        if score_flags := PROFILES[engine].score_flags:
+            try:
+                file = _cached(_SCORE_TEMPLATE, template.encode())
+            except (OSError, EndmarkError):
+                file = Path(_SCORE_TEMPLATE)
+            flags = command_line(score_flags(ScoreSettings(yes, no, has_head, file)))
+            yield f"The score template, {'in' if file.is_absolute() else 'to save as'} {file}: {template}"
+            yield f"For the right scores, start {engine} with: {flags}"
+
+
+def _score_template(prompt: str) -> str:
+    """One line of Jinja, in which the prompt's own text is quoted."""
+    inputs = {"{query}": "messages[0].content", "{document}": "messages[1].content"}
+    pieces = filter(None, re.split(r"(\{query\}|\{document\})", prompt))
+    return "".join(f"{{{{ {inputs.get(piece) or ascii(piece)} }}}}" for piece in pieces)
 
 
 def _generation_folder(model: ResolvedModel, missing: list[int]) -> Path:

@@ -13,9 +13,8 @@ from endmark.formats.gguf import keys
 from endmark.formats.gguf.key_patches import changes, set_templates, set_token
 from endmark.formats.hf.chat_templates import TemplateInFile
 from endmark.formats.hf.eos_ids import EosIdsPatch
-from endmark.formats.loaded_model import ModelfilePatch
-from endmark.formats.template import chats
-from endmark.formats.template.lenient import mishandled, with_prelude
+from endmark.formats.loaded_model import GoTemplate, ModelfilePatch
+from endmark.formats.template.lenient import is_more_lenient, with_prelude, without_prelude
 from endmark.repair.gguf.patches import Patches, gguf_patches
 
 
@@ -25,11 +24,11 @@ def patches_for(model: ResolvedModel, view: EngineView, edit: Edit) -> Patches:
         case "stop.strings", _:
             return (ModelfilePatch.without_stops(edit.value),)
         case "template.manifest", _:
-            return (ModelfilePatch.without_template(),)
+            return _modelfile_template(model, view)
         case "template", "set":
             return _working_templates(model, view, edit.value)
         case "template.lenient", _:
-            return _lenient_templates(model)
+            return lenient_patches(model)
     if model.is_hf_folder:
         return _folder_patches(model, view, edit)
     return gguf_patches(model, view, edit) if view.applied.origin is Origin.GGUF else ()
@@ -44,17 +43,26 @@ def _working_templates(model: ResolvedModel, view: EngineView, templates: Mappin
     return () if any(defect.severity == "error" for defect in defects) else patches
 
 
-def _lenient_templates(model: ResolvedModel) -> Patches:
-    """Only if the Jinja that `--lenient` prepends repairs every mishandled chat, and changes no other."""
-    before = model.own_rendering
-    assert before is not None
-    patches = changes(
-        model.metadata, set_templates(model.metadata, with_prelude(model.metadata.chat_templates, before))
-    )
+def lenient_patches(model: ResolvedModel) -> Patches:
+    """Only if the prelude of `--lenient` repairs some mishandled chats, and changes no other.
+
+    It takes the place of any prelude that is there already.
+    """
+    original = without_prelude(model.metadata.chat_templates)
+    before = model.renderings.get(frozenset(original.items()))
+    if before is None or not model.generates:
+        return ()
+    patches = changes(model.metadata, set_templates(model.metadata, with_prelude(original, before)))
     after = model.patched(patches).own_rendering
-    others = (chat for chat in before.chats if chat not in chats.AGENT_CHATS)
-    works = after and not mishandled(after) and all(after.chats.get(chat) == before.chats[chat] for chat in others)
-    return patches if works else ()
+    return patches if after and is_more_lenient(before, after) else ()
+
+
+def _modelfile_template(model: ResolvedModel, view: EngineView) -> Patches:
+    """No TEMPLATE if the engine then runs the GGUF's, and otherwise one that renders alike."""
+    without = (ModelfilePatch.without_template(),)
+    if (template := model.view(view.name, without).applied.template) and not template.is_from_manifest:
+        return without
+    return (ModelfilePatch.with_template(written),) if isinstance(written := model.go_template, GoTemplate) else ()
 
 
 def _folder_patches(model: ResolvedModel, view: EngineView, edit: Edit) -> Patches:

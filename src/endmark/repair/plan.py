@@ -9,6 +9,7 @@ from endmark.formats.gguf.key_patches import changes
 from endmark.formats.gguf.metadata import Patch
 from endmark.repair.diagnosis import Diagnosis, diagnose
 from endmark.repair.gguf.patches import Patches
+from endmark.repair.patches import lenient_patches
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,13 @@ def plan_repair(
     tried: list[Patches] = []
     before = after = diagnose(model, engines)
     requested = changes(model.metadata, {patch.key: patch for patch in (*model.requested, *model.overrides)}.values())
-    while step := next((patches for patches in (requested, *after.repairs) if patches and patches not in tried), None):
+
+    def next_step() -> Patches | None:
+        # An earlier release's prelude is replaced even where no finding is left.
+        steps = (requested, *after.repairs, lenient_patches(after.model) if model.lenient else ())
+        return next((patches for patches in steps if patches and patches not in tried), None)
+
+    while step := next_step():
         tried.append(step)
         if (patched := apply(after.model, step)) is not after.model:
             made |= {patch.key: patch for patch in step}

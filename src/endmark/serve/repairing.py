@@ -12,6 +12,7 @@ from endmark.backends.launching import StartableBackend
 from endmark.checks.catalogue import ABOUT_IDS, ABOUT_TEMPLATES
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve, resolve_patched
+from endmark.engines.registry import DEFAULT, PROFILES
 from endmark.errors import WriteError, WrongResults, reason
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Patch
@@ -67,10 +68,15 @@ def repaired(model: LocatedModel, resolved: ResolvedModel, backend: StartableBac
 
 
 def loses_messages(model: LocatedModel) -> bool:
-    """Whether the chat template silently drops a message that `--lenient` would keep."""
+    """Whether the chat template silently drops or garbles a message that `--lenient` would keep."""
     resolved = resolve(model.loaded)
-    rendering = resolved.patched(resolved.requested).own_rendering if resolved.generates else None
-    return rendering is not None and not rendering.drops.isdisjoint(mishandled(rendering))
+    requested = resolved.patched(resolved.requested)
+    rendering = requested.own_rendering if resolved.generates else None
+    if rendering is None:
+        return False
+    passed_on = PROFILES[DEFAULT].passes_on("".join(requested.metadata.chat_templates.values()), rendering)
+    losses = filter(None, map(rendering.lost_shapes.get, passed_on))
+    return not rendering.drops.isdisjoint(mishandled(rendering)) or any(loss.error is None for loss in losses)
 
 
 def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:

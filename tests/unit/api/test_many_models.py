@@ -12,7 +12,7 @@ from endmark.locate import ollama_stores
 from support.bench import found
 from support.command import assert_refused, run, run_json
 from support.headers import healthy_chat, never_stops, read_tensors, write_other, write_split
-from support.ollama import write_ollama_model
+from support.ollama import LATER, write_ollama_model
 from support.retrievers import qwen3_reranker
 from support.sources import write_json
 
@@ -151,7 +151,7 @@ def test_installed(tmp_path, installed):
     places = {"hub": "hf/hub/models--a--b/snapshots/1", "llama": "llama", "studio": ".lmstudio/models/a/b"}
     for name, folder in places.items():
         write_into(tmp_path / folder, f"{name}.gguf")
-    write_ollama_model(tmp_path / "ollama", "mine", never_stops())
+    write_ollama_model(tmp_path / "ollama", "mine", never_stops(), config=LATER)
     names = ["hub.gguf", "llama.gguf", "studio.gguf", "ollama:mine:latest"]
     assert installed() == {name: ["stop-missing"] for name in names}
 
@@ -185,18 +185,18 @@ def test_the_store_of_ollamas_service(tmp_path, installed, override):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text.replace("HERE", str(tmp_path)))
     for store, name in ("old", "stale"), ("big disk/.ollama/models", "named"), ("service", "usual"):
-        write_ollama_model(tmp_path / store, name, healthy_chat())
+        write_ollama_model(tmp_path / store, name, healthy_chat(), config=LATER)
     assert installed() == {"ollama:named:latest": [], "ollama:usual:latest": []}
 
 
 def test_one_name_in_two_stores(tmp_path, installed):
-    write_ollama_model(tmp_path / "ollama", "m", healthy_chat())
-    write_ollama_model(tmp_path / "service", "m", never_stops())
+    write_ollama_model(tmp_path / "ollama", "m", healthy_chat(), config=LATER)
+    write_ollama_model(tmp_path / "service", "m", never_stops(), config=LATER)
     assert installed() == {"ollama:m:latest": [], "latest": ["stop-missing"]}
 
 
 def test_a_bad_digest_spoils_only_its_own_model(tmp_path, installed):
-    write_ollama_model(tmp_path / "ollama", "good", never_stops())
+    write_ollama_model(tmp_path / "ollama", "good", never_stops(), config=LATER)
     digests = ["sha256:" + "a" * 300, "sha256:\0", "sha256:../../x", 7, "sha256:" + "0" * 64]
     manifests = [{"config": {"digest": digest}, "manifests": [{"digest": digest}]} for digest in digests]
     for number, manifest in enumerate([*manifests, {"layers": "x"}, None]):

@@ -180,7 +180,7 @@ def test_a_word_as_a_special_token(bench):
     [("Answer: ", "Reply: ", True), ("", "Sure, ", True), ("A:", "A: ", False), ("", "<think>\n", False)],
 )
 def test_a_generation_prompt_that_is_no_prefix_of_the_answer(bench, trained, prompted, differs):
-    template = chatml().replace("{{ m.content }}", f"{{{{ '{trained}' if m.role == 'assistant' }}}}{{{{ m.content }}}}")
+    template = chatml(body=f"{{{{ '{trained}' if m.role == 'assistant' }}}}{{{{ m.content }}}}")
     template = template.replace("assistant\n{% endif", f"assistant\n{prompted}{{% endif")
     assert ("template-prompt-differs" in bench.findings(healthy_chat(template=template))) == differs
 

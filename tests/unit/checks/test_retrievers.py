@@ -1,9 +1,12 @@
 """The rules for embedders and rerankers: a faulty file, its repair, and a healthy near miss for each."""
 
 import json
+import shlex
+from pathlib import Path
 
 import pytest
 from gguf import GGUFValueType as T
+from jinja2 import Template
 
 import endmark
 from support.headers import Model, healthy_chat
@@ -236,3 +239,27 @@ def test_a_cased_model_in_an_engine_that_lowercases(bench, lowercase, key, engin
     document = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
     write_json(source / "tokenizer.json", document | {"normalizer": {"type": "BertNormalizer", "lowercase": lowercase}})
     assert bench.findings(model, source=source, engines=[engine]) == {"tokenizer-differs": severity}
+
+
+@pytest.mark.parametrize(("engine", "errors"), [("ollama", {"tokenizer-normalizer"}), ("ollama@0.30", set())])
+def test_the_embedder_that_ollama_does_not_lowercase_for(bench, engine, errors):
+    nomic = Model(tokenizer="bert", arch="nomic-bert", pooling=1)
+    assert (bench.errors(nomic, engines=[engine]), bench.errors(bert(pooling=1), engines=[engine])) == (errors, set())
+
+
+def test_a_yes_no_reranker_in_vllm_needs_launch_flags(bench, monkeypatch):
+    monkeypatch.setenv("ENDMARK_CACHE", str(bench.folder / "cache"))
+    prompt = "{{ 7 * 7 }} '\\ \u00e9\n{document}|{query}\n"
+    model = qwen3_reranker(rerank=prompt)
+    model.tokens[-5:-3] = "yes", "no"
+    assert bench.findings(model, engines=["vllm"]) == {"rerank-prompt-missing": "warning"}
+    assert (
+        bench.findings(model),
+        bench.findings(bert(tensors=HEAD), engines=["vllm"]).get("rerank-prompt-missing"),
+    ) == ({}, None)
+    shown, flags = endmark.fix(bench.file(model), engines=["vllm"]).notes
+    template = Path(shlex.split(flags)[-1]).read_text()
+    assert (shown.endswith(template), '"classifier_from_token": ["no", "yes"]' in flags) == (True, True)
+    assert Template(template).render(messages=[{"content": "q"}, {"content": "d"}]) == prompt.replace(
+        "{document}|{query}", "d|q"
+    )

@@ -1,30 +1,24 @@
-"""The rules for the chat template, `--template`, `--lenient` and `--from`."""
+"""The rules for the chat template, `--template` and `--from`."""
 
 import pytest
 from gguf import GGUFValueType as T
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 import endmark
-from support.bench import found
+from support.bench import without_agent_notes
 from support.command import assert_refused, run
 from support.headers import Model, chatml, healthy_chat, never_stops, read_tensors, read_values
-from support.ollama import GO_CHATML, write_ollama_model
 from support.sources import generation
 from support.templates import (
     CALLS,
     DIALECT,
-    DROPS_LATE_SYSTEM,
-    HARMONY,
     INSTRUCT,
-    MUST_ALTERNATE,
-    REFUSES_LATE_SYSTEM,
     turns,
 )
 
 KEY = "tokenizer.chat_template"
 LLAMA_3 = chatml("<|eot_id|>", "<|start_header_id|>")
 BODY, PROMPT = "<|im_start|>{{ m.role }}\n{{ m.content }}X<|im_end|>\n", "<|im_start|>assistant\n"
-WITH_TOOLS = turns(BODY.replace("X", CALLS), PROMPT)
+PLAIN, WITH_TOOLS = (turns(BODY.replace("X", calls), PROMPT) for calls in ("", CALLS))
 
 
 def source_with(bench, template, model=None):
@@ -35,24 +29,22 @@ class TestDiffers:
     @pytest.mark.parametrize(
         ("theirs", "ours", "chat"),
         [
-            (WITH_TOOLS, chatml(), "tool call"),
-            (chatml(), WITH_TOOLS, "tool call"),
+            (WITH_TOOLS, PLAIN, "tool call"),
+            (PLAIN, WITH_TOOLS, "tool call"),
             (chatml(), chatml("<|im_end|> "), "[user]"),
-            (chatml(), chatml().replace("m.content", "m.content | trim"), "blanks"),
-            (chatml(), turns(BODY.replace("X", "{{ '!' if m.role == 'tool' }}"), PROMPT), "result"),
+            (PLAIN, PLAIN.replace("m.content", "m.content | trim"), "blanks"),
+            (PLAIN, turns(BODY.replace("X", "{{ '!' if m.role == 'tool' }}"), PROMPT), "result"),
             (chatml() + "{{ '<think></think>' if enable_thinking is false }}", chatml(), "reasoning off"),
             (WITH_TOOLS, WITH_TOOLS.replace("tojson", "tojson(ensure_ascii=true)"), "text and a tool call"),
         ],
     )
     def test_shows_the_chat(self, bench, theirs, ours, chat):
         model, source = healthy_chat(template=ours), source_with(bench, theirs)
-        (finding,) = endmark.check(bench.file(model), source=source).findings
+        (finding,) = without_agent_notes(endmark.check(bench.file(model), source=source))
         assert (finding.rule, finding.severity, chat in finding.evidence) == ("template-differs", "warning", True)
         assert bench.repair(model, source=source) == {}
-        assert (
-            endmark.fix(bench.file(model), source=source, template="source", output=bench.folder / "out").after.findings
-            == ()
-        )
+        repair = endmark.fix(bench.file(model), source=source, template="source", output=bench.folder / "out")
+        assert without_agent_notes(repair.after) == ()
         assert read_values(bench.folder / "out")[KEY][1] == theirs
         assert [change.field for change in endmark.diff(bench.file(model), source)] == ["template"]
 
@@ -165,96 +157,6 @@ class TestChosen:
         assert_refused(run("fix", model, "--template", "source", "--source", bench.source(healthy_chat())), "no chat")
         file.write_text("{% for %}")
         assert_refused(run("fix", model, "--template", file, "--in-place"), "does not parse")
-
-
-def rendered(template, *roles):
-    def refuse(message):
-        raise ValueError(message)
-
-    messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    text = environment.from_string(template).render(messages=messages, raise_exception=refuse)
-    return text.replace("<|im_start|>", "").replace("<|im_end|>\n", ";").replace("\n\n", "+").replace("\n", " ")
-
-
-class TestLenient:
-    @pytest.mark.parametrize(
-        ("template", "rule"),
-        [
-            (REFUSES_LATE_SYSTEM, "template-refuses"),
-            (DROPS_LATE_SYSTEM, "template-drops"),
-            (MUST_ALTERNATE, "template-refuses"),
-        ],
-    )
-    def test_only_when_asked(self, bench, template, rule):
-        model, source = healthy_chat(template=template), source_with(bench, template)
-        assert (bench.findings(model), bench.repair(model)) == ({rule: "note"}, {})
-        output = endmark.fix(bench.file(model), lenient=True, output=bench.folder / "out.gguf").output
-        assert read_values(output)[KEY][1].endswith(template)
-        assert (endmark.check(output, source=source).findings, endmark.fix(output, lenient=True).edits) == ((), ())
-
-    def test_a_template_that_needs_none(self, bench):
-        assert endmark.fix(bench.file(healthy_chat()), lenient=True).edits == ()
-
-    @pytest.mark.parametrize(
-        ("template", "roles", "expected"),
-        [
-            (REFUSES_LATE_SYSTEM, "user assistant system user", "user 0;assistant 1;user 2+3;"),
-            (REFUSES_LATE_SYSTEM, "system system user system", "system 0+1;user 2+3;"),
-            (REFUSES_LATE_SYSTEM, "user assistant tool system", "user 0+3;assistant 1;tool 2;"),
-            (REFUSES_LATE_SYSTEM, "system user user", "system 0;user 1;user 2;"),
-            (MUST_ALTERNATE, "user user user assistant system user", "user 0+1+2;assistant 3;system 4;user 5;"),
-        ],
-    )
-    def test_what_it_renders(self, bench, template, roles, expected):
-        output = endmark.fix(
-            bench.file(healthy_chat(template=template)), lenient=True, output=bench.folder / "o"
-        ).output
-        assert rendered(read_values(output)[KEY][1], *roles.split()) == expected
-
-
-class TestOllama:
-    @pytest.fixture
-    def package(self, bench, monkeypatch):
-        def package(model, **layers):
-            write_ollama_model(bench.folder / "store", "m", model, **layers)
-            return found(endmark.check("ollama:m"), "error", "warning")
-
-        monkeypatch.setenv("OLLAMA_MODELS", str(bench.folder / "store"))
-        return package
-
-    def modelfile(self, bench):
-        assert endmark.fix("ollama:m", output=bench.folder / "out.gguf").after.ok
-        return (bench.folder / "out.Modelfile").read_text().splitlines()[1:]
-
-    @pytest.mark.parametrize(
-        ("template", "rule"), [("{{ .Prompt }}", "template-missing"), (GO_CHATML, "marker-absent")]
-    )
-    def test_a_template_without_the_models_markers(self, bench, package, template, rule):
-        assert package(healthy_chat(), template=template, system="Hi") == {rule: "error"}
-        assert self.modelfile(bench) == ["SYSTEM Hi"]
-
-    def test_what_it_renders_is_compared(self, package):
-        go = GO_CHATML.replace("fertig", "im_end")
-        assert package(healthy_chat(), template=go, system="Be brief.") == {}
-        assert package(healthy_chat(), template=go.replace("{{ .Role }}", "{{ .Role }} ")) == {
-            "template-differs": "warning"
-        }
-        assert package(Model("<e>", eos="<e>"), template="{{ .Prompt }}") == {}
-
-    def test_a_system_layer_that_displaces_the_templates_own(self, package):
-        own = "{% if messages[0].role != 'system' %}<|im_start|>system\nI am Smol.<|im_end|>\n{% endif %}"
-        assert package(healthy_chat(template=chatml(lead=own)), system="I am Smol.") == {}
-        assert package(healthy_chat(template=chatml(lead=own)), system="Other.") == {"template-differs": "warning"}
-
-    def test_stop_parameters_before_the_answer(self, bench, package):
-        model = Model(
-            "<|start|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>", eos="<|return|>", template=HARMONY
-        )
-        assert package(model, params={"stop": ["<|return|>", "User:"]}) == {}
-        assert package(model, params={"stop": ["<|start|>", "<|message|>", "User:"]}) == {"stop-mid-turn": "error"}
-        assert self.modelfile(bench) == ["PARAMETER stop User:"]
-        assert package(healthy_chat(), params={"stop": ["<|im_start|>", "<|im_end|>"]}) == {}
 
 
 class TestFrom:

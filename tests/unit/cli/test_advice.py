@@ -155,7 +155,7 @@ def test_every_printed_command_runs(tmp_path, model, settings):
 def test_a_command_is_whole_in_every_format(tmp_path, form):
     healthy_chat(template=REFUSES_LATE_SYSTEM).write(tmp_path / "m.gguf")
     printed = run("check", "m.gguf", "--format", form, cwd=tmp_path).stdout
-    assert re.findall(r'endmark fix [^"\n]*', printed) == ["endmark fix m.gguf --lenient -o fixed.gguf"]
+    assert set(re.findall(r'endmark fix [^"\n]*', printed)) == {"endmark fix m.gguf --lenient -o fixed.gguf"}
 
 
 def test_an_advised_output_does_not_exist_yet(tmp_path):

@@ -7,10 +7,10 @@ import pytest
 
 import endmark
 from endmark.formats.template.render import render_go_probes
-from support.bench import found
+from support.bench import found, without_agent_notes
 from support.command import assert_refused, run
-from support.headers import Model, healthy_chat, never_stops
-from support.ollama import GO_CHATML, GO_CONSTRUCTS, GO_CONTENTS, GO_QUOTED_BRACES, write_ollama_model
+from support.headers import CONTENT, Model, chatml, healthy_chat, never_stops
+from support.ollama import GO_CHATML, GO_CONSTRUCTS, GO_CONTENTS, GO_QUOTED_BRACES, LATER, write_ollama_model
 
 
 @pytest.fixture
@@ -57,9 +57,9 @@ def test_go_is_rendered_as_go():
 def test_a_template_that_stops_where_the_response_starts_has_no_end_of_turn_token(store):
     template = "<|im_start|>user\n{{ .Prompt }}<|im_end|>\n<|im_start|>assistant\n"
     for name, ending in ("a", ""), ("b", "{{ .Response }}"):
-        write_ollama_model(store, name, healthy_chat(), template=template + ending)
+        write_ollama_model(store, name, healthy_chat(template=chatml(body=CONTENT)), template=template + ending)
         # Unlike the GGUF's template, it writes no end-of-turn token after earlier answers either.
-        assert [finding.rule for finding in endmark.check(f"ollama:{name}").findings] == ["template-differs"]
+        assert found(endmark.check(f"ollama:{name}"), "error", "warning") == {"template-differs": "warning"}
 
 
 def test_a_stop_parameter_makes_up_for_a_missing_stop_token(store):
@@ -77,14 +77,17 @@ def test_a_template_of_another_model(store):
     "template", ["{{ if }}", "{{ end }}{{ .Messages }}", "{{ mystery .Messages }}", "{{ " * 5000, "{{ (((( }}"]
 )
 def test_a_template_that_cannot_be_read_is_skipped(store, template):
-    write_ollama_model(store, "m", healthy_chat(), template=template)
+    write_ollama_model(store, "m", healthy_chat(template=chatml(body=CONTENT)), template=template)
     report = endmark.check("ollama:m")
-    assert (report.findings, [skipped.check for skipped in report.skipped]) == ((), ["ollama-template", "source"])
+    assert (without_agent_notes(report), [skipped.check for skipped in report.skipped]) == (
+        (),
+        ["ollama-template", "source"],
+    )
 
 
 def test_names(store):
-    write_ollama_model(store, "Repo", healthy_chat(), tree="manifests-v2/hf.co/org")
-    write_ollama_model(store, "m", healthy_chat(), tree="manifests-v2/ollama.com/library")
+    write_ollama_model(store, "Repo", healthy_chat(), config=LATER, tree="manifests-v2/hf.co/org")
+    write_ollama_model(store, "m", healthy_chat(), config=LATER, tree="manifests-v2/ollama.com/library")
     for name in "hf.co/org/repo", "m:latest", "library/m":
         assert endmark.check(f"ollama:{name}").ok
     assert_refused(run("check", "ollama:../m"), "no such model")
@@ -107,13 +110,14 @@ def test_the_modelfile_keeps_everything(store, tmp_path):
 def test_odd_layers_are_read_and_kept(store, tmp_path):
     messages = [{"role": "assistant", "tool_calls": [{}]}, {"role": "tool", "content": "It is 4."}]
     layers = {"license": b"\xa9 M\xfcller\r\nFree.", "messages": messages, "draft": b"GGUF", "novelty": b"x"}
-    write_ollama_model(store, "m", never_stops(), **layers)
+    write_ollama_model(store, "m", never_stops(), config=LATER, **layers)
     assert found(endmark.check("ollama:m"), "error") == {"stop-missing": "error"}
     endmark.fix("ollama:m", output=tmp_path / "out.gguf")
     _, draft, rest = (tmp_path / "out.Modelfile").read_bytes().decode().split("\n", 2)
     assert Path(draft.removeprefix("DRAFT ").strip('"')).read_bytes() == b"GGUF"
     assert rest == (
-        'LICENSE """\ufffd M\ufffdller\r\nFree."""\nMESSAGE assistant """"""\nPARAMETER message """tool: It is 4."""\n'
+        'REQUIRES 0.30.0\nLICENSE """\ufffd M\ufffdller\r\nFree."""\n'
+        'MESSAGE assistant """"""\nPARAMETER message """tool: It is 4."""\n'
         "# A Modelfile cannot hold its novelty layer.\n# A Modelfile cannot hold the tool_calls of its messages.\n"
     )
 

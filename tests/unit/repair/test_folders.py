@@ -195,7 +195,8 @@ class TestRepair:
     def test_lenient(self, bench):
         folder = bench.source(healthy_chat(), eos_token="<|im_end|>", files=generation(261))
         (folder / "chat_template.jinja").write_text(REFUSES_LATE_SYSTEM)
-        assert (changed(folder, lenient=True), endmark.check(folder).findings) == ({"chat_template.jinja"}, ())
+        assert changed(folder, lenient=True) == {"chat_template.jinja"}
+        assert [finding.rule for finding in endmark.check(folder).findings] == ["template-ignores-tools"]
 
     def test_a_copy(self, folder, tmp_path):
         write_weights(folder / "model.safetensors", 262)

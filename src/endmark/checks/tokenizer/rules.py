@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from endmark.advice import Advice, Command
 from endmark.checks.findings import (
     CONVERT_AGAIN,
     NAME_THE_SOURCE,
@@ -19,7 +20,9 @@ from endmark.checks.tokenizer.needed import needed_tokenizer
 from endmark.contract.compare import Comparison
 from endmark.contract.tokenizer import SENTENCEPIECE, WORDPIECE, Mismatch, Tokenizer
 from endmark.contract.values import Edit, Known, Origin, Unknown
+from endmark.engines.llama_cpp.tokenization import applied_tokenizer
 from endmark.engines.llama_cpp.vocab import LlamaVocab
+from endmark.engines.registry import PROFILES
 from endmark.formats.gguf import keys
 from endmark.text import excerpt
 
@@ -38,7 +41,8 @@ TOKENIZER_SPACES = Rule("""tokenizer-spaces: The engine adds or drops a space wh
     special token. No key changes that, so it is a warning.""")
 TOKENIZER_NORMALIZER = Rule("""tokenizer-normalizer: The engine normalizes text differently from the source.
     The repair sets the keys for lowercasing, accents, NFC and SentencePiece's `precompiled_charsmap`. What no key can
-    express is an error if it changes plain English, and otherwise a warning, such as Qwen's NFC.""")
+    express is an error if it changes plain English, and otherwise a warning, such as Qwen's NFC. Ollama 0.13.1 to
+    0.24 has this error with `nomic-bert`, for which it does not lowercase.""")
 
 # For each setting: its rule, and the text that is then tokenized differently.
 _SETTINGS = {
@@ -77,7 +81,20 @@ def check_header(model: ResolvedModel, comparison: Comparison, vocab: LlamaVocab
         return
     if needed is None or needed.kind is None:
         yield from _implausible(model, applied)
+    is_uncased = applied_tokenizer(model.metadata, vocab).lowercases and not (needed and needed.lowercases is False)
+    if is_uncased and applied.lowercases is False:
+        yield _never_lowercased(comparison.engine)
     yield from pre_tokenizer.check_name(model, comparison, vocab.build)
+
+
+def _never_lowercased(engine: str) -> Problem:
+    return Problem(
+        TOKENIZER_NORMALIZER,
+        "words with capitals will become the unknown token",
+        "the model is uncased, but the engine does not lowercase for it, so different texts can get the same vector",
+        Advice(f"{PROFILES[engine].upgrade}, lowercase the texts yourself, or use ", Command("serve")),
+        explains=("tokenizer.lowercases",),
+    )
 
 
 def _implausible(model: ResolvedModel, applied: Tokenizer) -> Iterator[Problem]:

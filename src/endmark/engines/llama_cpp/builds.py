@@ -66,6 +66,8 @@ class Build(NamedTuple):
     """The normalizer and whitespace keys that it reads."""
     needs_causal_key: bool = False
     reads_suppress: bool = False
+    passes_parts_on: bool = False
+    """Whether no message's text parts are joined for a template that loops over a user's (`jinja/caps.cpp`)."""
     reads_pair_keys: bool = False
     """Whether flags and a rerank prompt shape a pair. Before, it was always BOS A EOS SEP B EOS."""
 
@@ -165,6 +167,7 @@ B9222 = B5649._replace(
 # Commit f5e6915c2, December 2026.
 NEWEST = B9222._replace(
     name="newest",
+    passes_parts_on=True,
     tokenizers={**B9222.tokenizers, "hybriddna": _BPE, "whitespace": _BPE, "plamo3": _PLAMO},
     stop_names=B9222.stop_names | _names("<|eot|> [e~[ <|ifm|im_end|>"),
     names_by_key=_with_more_names(

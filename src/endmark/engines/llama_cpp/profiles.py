@@ -1,5 +1,6 @@
 """llama.cpp and llama-server: the newest known build, and each older one."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from endmark.contract.values import (
@@ -23,6 +24,8 @@ from endmark.engines.profile import EngineView, Profile, UnknownTokenizer
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
+from endmark.formats.template import shapes
+from endmark.formats.template.probes import Rendering
 from endmark.models.retrievers import HEADS
 from endmark.text import excerpt
 
@@ -121,11 +124,23 @@ def _after_conversion(model: LoadedModel) -> dict[str, object]:
     }
 
 
-_NEWEST = Profile(name="llama.cpp", read=read, overrides_keys=True, template_flag="--chat-template-file")
-PROFILES = (
-    _NEWEST,
-    *(
-        _NEWEST._replace(name=f"llama.cpp@{build.name}", read=partial(read, build=build), only_if_chosen=True)
-        for build in reversed(BUILDS[:-1])
-    ),
-)
+def passes_on(template: str, rendering: Rendering, build: Build = NEWEST) -> Iterator[str]:
+    """`common_chat_templates_apply_jinja` normalises all other shapes."""
+    if "<|channel|>" in template:
+        yield from shapes.DEVELOPER_MESSAGES
+    if build.passes_parts_on and rendering.content_loops and shapes.USER_PARTS not in rendering.lost_shapes:
+        yield from shapes.PARTS
+
+
+def _profile(name: str, build: Build) -> Profile:
+    return Profile(
+        name=name,
+        read=partial(read, build=build),
+        passes_on=partial(passes_on, build=build),
+        overrides_keys=True,
+        template_flag="--chat-template-file",
+        only_if_chosen=build is not NEWEST,
+    )
+
+
+PROFILES = (_profile("llama.cpp", NEWEST), *(_profile(f"llama.cpp@{b.name}", b) for b in reversed(BUILDS[:-1])))

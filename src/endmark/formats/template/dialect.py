@@ -4,14 +4,15 @@ It runs in the worker process, and like worker.py it imports nothing from endmar
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Impossible
-from jinja2.runtime import LoopContext
+from jinja2.nodes import Call, Const, Filter, For, Getattr, Getitem, Impossible, Macro, Name, Node, Slice
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import missing
 
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _COMMON_ESCAPES = "ntrbfv\\'\""
@@ -66,22 +67,61 @@ class _RecordingTable(dict[str, Any]):
         return self[name]
 
 
+class _RecordingContext(Context):
+    def resolve_or_missing(self, key: str) -> Any:
+        if (value := super().resolve_or_missing(key)) is missing:
+            self.environment.unset_variables.add(key)  # type: ignore[attr-defined]
+        return value
+
+
+def _spelled(node: Any) -> str:
+    """`message.content` for `message['content'][1:] | list`, and empty for anything but a name or its attribute."""
+    while isinstance(node, Filter) or (isinstance(node, Getitem) and isinstance(node.arg, Slice)):
+        node = node.node
+    if isinstance(node, Getattr | Getitem) and isinstance(node.node, Name):
+        key = node.attr if isinstance(node, Getattr) else node.arg.value if isinstance(node.arg, Const) else ""
+        return f"{node.node.name}.{key}"
+    return node.name if isinstance(node, Name) else ""
+
+
+def _content_loops(root: Node) -> Iterator[str]:
+    """The loops over a message's content: directly, by a variable of that name, or by a macro's parameter."""
+    nodes = list(root.find_all((For, Macro, Call)))
+    loops = [node for node in nodes if isinstance(node, For)]
+    contents = {f"{loop.target.name}.content" for loop in loops if isinstance(loop.target, Name)}
+    in_macros = set()
+    for macro in (node for node in nodes if isinstance(node, Macro)):
+        calls = (node for node in nodes if isinstance(node, Call) and _spelled(node.node) == macro.name)
+        given = (pair for call in calls for pair in zip(macro.args, call.args, strict=False))
+        parameters = {parameter.name for parameter, argument in given if _spelled(argument) in contents}
+        for loop in macro.find_all(For):
+            in_macros.add(id(loop))
+            yield from parameters & {_spelled(loop.iter)}
+    for loop in loops:
+        if (iterated := _spelled(loop.iter)) in contents or (iterated == "content" and id(loop) not in in_macros):
+            yield iterated
+
+
 class RecordingEnvironment(SandboxedEnvironment):
     """A sandbox that records the features used. It is mutable, as llama.cpp lets a template append to its own lists."""
 
     intercepted_binops = frozenset("%")
+    context_class = _RecordingContext
 
     def __init__(self, filters: dict[str, Any], **options: Any) -> None:
         super().__init__(extensions=[loopcontrols, _GenerationTag], **options)
         self.reached: set[tuple[str, str]] = set()
         self.syntax_used: set[tuple[str, str]] = set()
+        self.content_loops: set[str] = set()
+        self.unset_variables: set[str] = set()
         self._is_compiling = False
         self.filters = _RecordingTable(self.filters | filters, "filter", self._record)
         self.tests = _RecordingTable(self.tests, "test", self._record)
 
     def compiled(self, text: str) -> Any:
+        self.content_loops.update(_content_loops(root := self.parse(text)))
         self._is_compiling = True
-        template = self.from_string(text)
+        template = self.from_string(root)
         self._is_compiling = False
         self._record_syntax(text)
         return template

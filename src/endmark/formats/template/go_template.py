@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,7 +17,7 @@ _ACTION = re.compile(rf'\{{\{{(-\s)?(?:/\*.*?\*/|((?:{_QUOTED}|[^"`])*?))(\s-)?\
 # The fields that follow a parenthesis without a space are part of its word.
 _WORD = re.compile(rf"{_QUOTED}|:=|\)(?:\.\w+)*|[(|=,]|[^\s()|=,:]+")
 _ORDERINGS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_CONSTANTS = {"true": "true", "false": "false", "nil": "none", "currentDate": "''", "yesterdayDate": "''"}
+_CONSTANTS = {"true": "true", "false": "false", "nil": "none", "currentDate": "today", "yesterdayDate": "yesterday"}
 
 # Ollama's tools and arguments print as JSON.
 _PRELUDE = (
@@ -47,7 +48,7 @@ class Untranslatable(Exception):
     """The template uses something outside the subset that is known here."""
 
 
-def go_to_jinja(template: str) -> str:
+def go_to_jinja(template: str, now: int) -> str:
     pieces = _pieces(template)
     if not (_uses(pieces, "Messages") or _uses(pieces, "Response")):
         pieces.append([".Response"])  # As Ollama does.
@@ -57,7 +58,11 @@ def go_to_jinja(template: str) -> str:
         raise Untranslatable("it is not a well-formed Go template") from error
     # If a template reads .Thinking, Ollama turns thinking on by default.
     thinks = _set("thinks", json.dumps(bool(_uses(pieces, "Thinking"))))
-    return _PRELUDE + thinks + (_CONVERSATION if _uses(pieces, "Messages") else _EXCHANGES).replace("BODY", body)
+    days = {"today": now, "yesterday": now - 24 * 60 * 60}
+    dates = "".join(_set(name, time.strftime('"%Y-%m-%d"', time.gmtime(day))) for name, day in days.items())
+    return (
+        _PRELUDE + thinks + dates + (_CONVERSATION if _uses(pieces, "Messages") else _EXCHANGES).replace("BODY", body)
+    )
 
 
 def writes_end_of_turn(template: str) -> bool:

@@ -19,12 +19,16 @@ BOS = "<|the_bos_token|>"
 EOS = "<|the_eos_token|>"
 SEP = "<|the_sep_token|>"
 
+# The output must be the same on every run, so a template is told this time.
+PROBE_TIME = 1_700_000_000
+
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 _Message = dict[str, Any]
 
+TOOL_NAME = "lookup_word"
 _TOOL = {
-    "name": "lookup",
+    "name": TOOL_NAME,
     "description": "Looks a word up.",
     "parameters": {
         "type": "object",
@@ -32,6 +36,24 @@ _TOOL = {
         "required": ["word"],
     },
 }
+
+
+class Loss(NamedTuple):
+    """What a template does to a message that is sent in a certain shape."""
+
+    verb: str
+    error: str | None = None
+    """The text of the error, if it raises one."""
+
+
+class Rewrite(NamedTuple):
+    """A chat whose prompt is no prefix of its continuation's."""
+
+    chat: str
+    earlier: str
+    later: str
+    switch: Mapping[str, bool]
+    """The template's own variable that keeps the history as it is, if it has one, with the value that does."""
 
 
 class Rendering(NamedTuple):
@@ -52,6 +74,11 @@ class Rendering(NamedTuple):
 
     Syntax counts wherever it appears. Filters, tests and calls count only if a plain chat reaches them.
     """
+    lost_shapes: Mapping[str, Loss] = {}
+    """Those of `shapes.py` that do not reach the model whole, if an engine hands them to the template."""
+    content_loops: frozenset[str] = frozenset()
+    """What its loops over a message's parts iterate, such as `message.content`. Some engines go by those."""
+    rewrite: Rewrite | None = None
 
 
 def probes() -> list[dict[str, Any]]:
@@ -104,7 +131,7 @@ def reasoning(text: str) -> _Message:
 
 
 def result(index: int) -> _Message:
-    return {"role": "tool", "tool_call_id": _call_id(index), "name": _TOOL["name"], "content": RESULT}
+    return {"role": "tool", "tool_call_id": _call_id(index), "name": TOOL_NAME, "content": RESULT}
 
 
 def _call_id(index: int) -> str:
@@ -112,15 +139,16 @@ def _call_id(index: int) -> str:
 
 
 def calls(*words: str) -> _Message:
-    functions = [{"name": _TOOL["name"], "arguments": {"word": word}} for word in words]
+    functions = [{"name": TOOL_NAME, "arguments": {"word": word}} for word in words]
     calls = [{"id": _call_id(i), "type": "function", "function": f} for i, f in enumerate(functions)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _with_json_arguments(message: _Message) -> _Message:
     calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
         for call in message.get("tool_calls", ())
+        for function in [call["function"]]
     ]
     return message | {"tool_calls": calls} if calls else message
 

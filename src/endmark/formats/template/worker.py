@@ -19,9 +19,10 @@ FINISHED = "finished\n"
 _MAX_OUTPUT_CHARACTERS = 1 << 18
 _MAX_OUTPUT_OF_ALL_ROWS = 1 << 27
 _MAX_UNDEFINED_VARIABLES = 8
-# The output must be the same on every run, so object addresses are removed and the date is fixed.
+_MAX_SWITCHES = 24
+# The output must be the same on every run, so object addresses are removed.
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+>")
-_FROZEN_CLOCK = time.gmtime(1_700_000_000)
+_NOT_IN_TRANSFORMERS = ("from_json", "fromjson")
 
 
 class _OutputTooLong(Exception):
@@ -49,7 +50,7 @@ def _environment(now: time.struct_time) -> Any:
     from jinja2 import ChainableUndefined
 
     environment = import_jinja().RecordingEnvironment(
-        {"tojson": _to_json, "from_json": json.loads, "fromjson": json.loads},
+        {"tojson": _to_json, **dict.fromkeys(_NOT_IN_TRANSFORMERS, json.loads)},
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=ChainableUndefined,
@@ -81,18 +82,22 @@ def _render(template: Any, context: dict[str, Any], on_refusal: Callable[[str], 
             supplied[needed[1]] = ""
 
 
-def _render_variants(template: Any, chat: dict[str, Any], on_refusal: Callable[[str], str]) -> Iterator[dict[str, str]]:
-    """Render the variants of a chat or probe in turn. A result has `text`, and perhaps `drops`, or else `refusal`."""
-    for context in chat["contexts"]:
-        try:
-            output = _render(template, context, on_refusal)
-        except (MemoryError, RecursionError, _OutputTooLong):
-            raise
-        except Exception as error:
-            yield {"refusal": str(error)[:200]}
-            continue
-        is_complete = all(text in output for text in chat["expected_texts"])
-        yield {"text": output} if is_complete else {"text": output, "drops": "a message"}
+def _attempt(template: Any, context: dict[str, Any], on_refusal: Callable[[str], str] = _refuse) -> dict[str, str]:
+    """The result has `text`, or else `refusal`."""
+    try:
+        return {"text": _render(template, context, on_refusal)}
+    except (MemoryError, RecursionError, _OutputTooLong):
+        raise
+    except Exception as error:
+        return {"refusal": str(error)[:200]}
+
+
+def _render_variants(template: Any, chat: dict[str, Any], on_refusal: Callable[[str], str]) -> Iterator[dict[str, Any]]:
+    """Render the variants of a chat or probe in turn. A result has `drops` if its text lacks a message."""
+    for variant, context in enumerate(chat["contexts"]):
+        result: dict[str, Any] = {"variant": variant, **_attempt(template, context, on_refusal)}
+        is_complete = "refusal" in result or all(text in result["text"] for text in chat["expected_texts"])
+        yield result if is_complete else result | {"drops": "a message"}
 
 
 def _run_probe(template: Any, probe: dict[str, Any]) -> dict[str, Any]:
@@ -118,6 +123,52 @@ def _run_chat(template: Any, chat: dict[str, Any]) -> dict[str, Any]:
     return min(results, key=lambda result: "refusal" in result)
 
 
+def _run_shapes(template: Any, chat: dict[str, Any], variant: int) -> Iterator[dict[str, Any]]:
+    """Render the variant that the template accepted in each other shape, with only the filters of transformers."""
+    filters = template.environment.filters
+    removed = {name: filters.pop(name) for name in _NOT_IN_TRANSFORMERS}
+    for name, messages in chat.get("shapes", {}).items():
+        yield {"shape": name} | _attempt(template, chat["contexts"][variant] | {"messages": messages[variant]})
+    filters.update(removed)
+
+
+def _find_rewrite(template: Any, chat: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    """Empty if the prompt of the earlier request, up to the end of its last message, starts that of the whole chat."""
+    whole, after = chat["contexts"][result["variant"]], chat["continues_after"]
+    shorter = whole | {"messages": whole["messages"][:-2]}
+
+    def history(switch: dict[str, bool]) -> str:
+        return "".join(_attempt(template, shorter | switch).get("text", "").rpartition(after)[:2])
+
+    if result["text"].startswith(earlier := history({})):
+        return {}
+
+    def keeps_history(switch: dict[str, bool]) -> bool:
+        # A switch such as enable_thinking may hide the difference, but changes the earlier prompt too.
+        return _attempt(template, whole | switch).get("text", "").startswith(earlier) and history(switch) == earlier
+
+    names = sorted(template.environment.unset_variables)[:_MAX_SWITCHES]
+    switch = next(filter(keeps_history, ({name: value} for name in names for value in (True, False))), {})
+    return {"rewrite": {"chat": chat["name"], "earlier": earlier, "later": result["text"], "switch": switch}}
+
+
+def _run_chats(template_for: Callable[[dict[str, Any]], Any], job: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    results = []
+    for chat in job["chats"]:
+        results.append(_run_chat(template := template_for(chat), chat))
+        yield {"chat": chat["name"]} | results[-1]
+        if chat["name"] == job["last_basic_chat"]:
+            yield {"dialect": sorted(template.environment.syntax_used | template.environment.reached)}
+    # These come after the dialect was taken, as llama-server renders nothing like them when it starts.
+    rewrite: dict[str, Any] = {}
+    for chat, result in zip(job["chats"], results, strict=True):
+        yield from _run_shapes(template_for(chat), chat, result["variant"])
+        if "continues_after" in chat and "text" in result and not rewrite:
+            rewrite = _find_rewrite(template_for(chat), chat, result)
+    if job["last_basic_chat"]:
+        yield rewrite | {"content_loops": sorted(template.environment.content_loops)}
+
+
 def _run_rows(templates: list[Any], job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Render training chats as transformers does, with no second try."""
     size = 0
@@ -137,7 +188,7 @@ def _run_rows(templates: list[Any], job: dict[str, Any]) -> Iterator[dict[str, A
 def _results(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     from jinja2 import TemplateSyntaxError
 
-    environment = _environment(time.localtime() if job.get("real_clock") else _FROZEN_CLOCK)
+    environment = _environment(time.gmtime(job["now"]) if "now" in job else time.localtime())
     compiled: dict[str, Any] = {}
 
     def template_for(probe: dict[str, Any]) -> Any:
@@ -151,10 +202,7 @@ def _results(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
             gc.enable()  # Thousands of renderings leave too many cycles.
             yield from _run_rows([template_for({"uses_tools": each}) for each in (False, True)], job)
             return
-        for chat in job["chats"]:
-            yield {"chat": chat["name"]} | _run_chat(template_for(chat), chat)
-            if chat["name"] == job["last_basic_chat"]:
-                yield {"dialect": sorted(environment.syntax_used | environment.reached)}
+        yield from _run_chats(template_for, job)
         for probe in job["probes"]:
             yield _run_probe(template_for(probe), probe)
     except TemplateSyntaxError as error:
