@@ -87,7 +87,8 @@ def test_in_llama_server(bench, corpus, start, engine):
         model = Repaired(bench, template, engine)
         before, after = (in_llama_server(start, each) for each in (model.model, model.output))
         assert [after[chat] for chat in PLAIN] == [before[chat] for chat in PLAIN], name
-        assert lost(after) == set(), name
+        # Gemma 2 has no system role. llama-server merges one system message into the user's, but not two.
+        assert lost(after) == ({"SDU"} if "gemma-2" in name else set()), name
         really_lost, reported = lost(before) & SHAPE_OF.keys(), model.reported(engine)
         assert reported <= really_lost, name
         unreported |= {name: really_lost - reported} if really_lost - reported else {}

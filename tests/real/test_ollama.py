@@ -127,7 +127,7 @@ def test_the_go_template_for_each_public_template(store, corpus, tmp_path, monke
             messages = request(chat)["messages"]
             with suppress(TemplateError, TypeError):  # Some take no system message, or need tools or other variables.
                 expected = render_jinja_template([messages], chat_template=template, **variables)[0][0]
-                assert prompt(store, "fixed", messages) == expected.removeprefix(added), (name, chat)
+                assert prompt(store, "fixed", messages, truncate=False) == expected.removeprefix(added), (name, chat)
         if name == "Qwen-Qwen2.5-7B-Instruct":
             assert "does not support tools" in prompt(store, "fixed", tools=TOOLS)
             assert found(report, "warning")["template-ignores-tools"] == "warning"

@@ -34,7 +34,7 @@ MESSAGES = {
     "t": _RESULT | {"content": _parts("a-result", "second-part")},
     "I": {"role": "user", "content": [{"type": "image"}, *_parts("beside-a-picture")]},
 }
-_ORDERS = dict.fromkeys(("UALV", "UV", "UALu", "Uu"), "U") | dict.fromkeys(("SUALV", "SUL", "SDU"), "SU")
+_ORDERS = {"UALV": "UAV", "UV": "U", "UALu": "UAV", "Uu": "U", "SUALV": "SUAV", "SUL": "SU", "SDU": "SU"}
 SHAPES = {"DU": "U", "sU": "SU", "u": "U", "UaV": "UAV", "UCt": "UCT", "UNT": "UCT"}
 AGENT_CHATS = _ORDERS | SHAPES
 """Each with a plain chat. A template that cannot render that need not render this."""

@@ -4,6 +4,7 @@ They have SmolLM2's tokenizer and template. Their one block adds nothing, so eac
 """
 
 import hashlib
+import json
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -27,23 +28,24 @@ def _smol_keys():
     return {key: typed for key, typed in read_values(converted(SMOL, "q8_0")).items() if key.startswith("tokenizer.")}
 
 
-def scripted(answer=ANSWER, template=None, renamed=None, user_defined=(), values=None):
+def scripted(answer=ANSWER, template=None, renamed=None, user_defined=(), values=None, then=()):
     """Says `answer`, then an end-of-turn token that no engine knows, and starts again.
 
     After a flamingo emoji, which takes three tokens, it writes another.
 
     Pieces that the vocabulary lacks take the place of its last tokens. `values` sets keys, or with None drops them.
+    `then` is a second script, which it continues if a prompt ends with its first piece.
     """
-    recipe = (answer, template, renamed or {}, user_defined, values or {})
+    recipe = (answer, template, renamed or {}, user_defined, values or {}, then)
     digest = hashlib.sha256(repr(recipe).encode() + Path(__file__).read_bytes()).hexdigest()
     return cached(f"scripted-{digest[:12]}", lambda target: _write(target, *recipe))
 
 
-def _write(path, answer, template, renamed, user_defined, values):
+def _write(path, answer, template, renamed, user_defined, values, then):
     keys = {key: value for key, (_, value) in _smol_keys().items()}
     tokens = [({"<|im_end|>": END} | renamed).get(text, text) for text in keys[TOKENS]]
-    pieces = [piece.replace(" ", "Ġ").replace("\n", "Ċ") for piece in answer]
-    new = [piece for piece in dict.fromkeys((*pieces, *user_defined)) if piece not in tokens]
+    pieces, then = ([piece.replace(" ", "Ġ").replace("\n", "Ċ") for piece in script] for script in (answer, then))
+    new = [piece for piece in dict.fromkeys((*pieces, *then, *user_defined)) if piece not in tokens]
     tokens[len(tokens) - len(new) :] = new
     keys[TYPES] = [4 if text in user_defined else kind for text, kind in zip(tokens, keys[TYPES], strict=True)]
     keys[TEMPLATE] = (template or keys[TEMPLATE]).replace("<|im_end|>", END)
@@ -58,17 +60,18 @@ def _write(path, answer, template, renamed, user_defined, values):
     for key, size in (sizes | {"attention.head_count": 1}).items():
         writer.add_uint32(f"llama.{key}", size)
     writer.add_layer_norm_rms_eps(1e-6)
-    for name, tensor in _weights(tokens, pieces).items():
+    for name, tensor in _weights(tokens, pieces, then).items():
         writer.add_tensor(f"{name}.weight", tensor.astype(np.float32))
     finish(writer)
 
 
-def _weights(tokens, pieces):
+def _weights(tokens, pieces, then):
     """Each token of the script has a dimension of its own, which votes for the next. All others share the first."""
     embedding, output = np.zeros((2, len(tokens), _WIDTH))
     embedding[:, 0] = 1
     output[tokens.index(pieces[0])] = 3  # The runner-up, should the next one be banned.
-    for state, (last, following) in enumerate([*pairwise([*pieces, END]), *pairwise([*FLAMINGO, FLAMINGO[0]])], 1):
+    scripts = [*pieces, END], [*then, END], [*FLAMINGO, FLAMINGO[0]]
+    for state, (last, following) in enumerate((pair for script in scripts for pair in pairwise(script)), 1):
         embedding[tokens.index(last)] = np.eye(_WIDTH)[state]
         output[tokens.index(following), state] = 6
     idle = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
@@ -78,3 +81,13 @@ def _weights(tokens, pieces):
         **dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), np.ones(_WIDTH)),
         **{f"blk.0.{name}": np.zeros((_WIDTH, _WIDTH)) for name in idle},
     }
+
+
+def calling(corpus, name, arguments):
+    """Calls a tool in Qwen2.5's format, and says "Done." once it has a result."""
+    template = (corpus / "templates" / "Qwen-Qwen2.5-7B-Instruct.jinja").read_text(encoding="utf-8").rstrip()
+    template += "{{ '<seen>' if add_generation_prompt and messages | selectattr('role', 'eq', 'tool') | list else '' }}"
+    call = ("<tool_call>", f'\n{{"name": "{name}", "arguments": {json.dumps(arguments)}}}\n', "</tool_call>")
+    return scripted(
+        call, template, user_defined=("<tool_call>", "</tool_call>", "<seen>"), then=("<seen>", "Done", ".")
+    )

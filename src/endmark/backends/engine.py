@@ -213,6 +213,10 @@ class Engine(ABC):
     def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         return self.client.events(path, body)
 
+    @abstractmethod
+    def can_stream_whole_reply(self, body: Json) -> bool:
+        """Whether the chunks of a stream add up to all that a chat request asks for."""
+
     async def complete_reply(self, path: str, body: Json, postprocess: Callable[[Json], Json]) -> Json:
         """Returns a complete reply.
 
@@ -223,6 +227,10 @@ class Engine(ABC):
     @property
     def takes_media(self) -> bool:
         return any(self.info.props.get("modalities", {}).values())
+
+    @property
+    def is_known_to_refuse_images(self) -> bool:
+        return self.info.props.get("modalities", {}).get("vision") is False
 
     async def added_special_tokens(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns the ids, such as BOS and EOS, that the engine adds before and after a text."""

@@ -8,6 +8,9 @@ from endmark.errors import EndmarkError
 # llama-server also returns 500 for many bad requests. These messages mark the failures that are really its own.
 _ENGINES_OWN_FAILURE = re.compile(r"compute error|failed to decode|invalid input batch|context size has been", re.I)
 
+_CONTEXT_TYPE = "exceed_context_size_error"
+_CONTEXT_IN_WORDS = "maximum context length is"  # vLLM's error has no type of its own.
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,6 +32,10 @@ class EngineError(EndmarkError):
         self.details = details or {}
         """The error object's `type` and extra fields, which clients act on."""
 
+    @property
+    def exceeds_context(self) -> bool:
+        return self.details.get("type") == _CONTEXT_TYPE or _CONTEXT_IN_WORDS in str(self)
+
 
 class RequestError(EngineError):
     """endmark itself rejects the request, because it is invalid or a part of it would be lost."""
@@ -42,7 +49,7 @@ class ContextLengthExceeded(RequestError):
 
     def __init__(self, message: str, tokens: int, context: int) -> None:
         super().__init__(message, "prompt")
-        self.details = {"type": "exceed_context_size_error", "n_prompt_tokens": tokens, "n_ctx": context}
+        self.details = {"type": _CONTEXT_TYPE, "n_prompt_tokens": tokens, "n_ctx": context}
 
 
 def error_from_response(status: int, body: Any) -> EngineError:

@@ -20,7 +20,7 @@ from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.flags import server_flags
 from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.backends.settings import EngineOptions, LaunchConfig
-from endmark.backends.stream_assembly import assemble_reply
+from endmark.backends.stream_assembly import STREAMED, assemble_reply
 from endmark.backends.wordpiece import wordpiece_tokenizer
 from endmark.checks.catalogue import ABOUT_SCORES
 from endmark.checks.model import ResolvedModel
@@ -200,12 +200,13 @@ class LlamaServer(Engine):
                         usage["total_tokens"] = usage["prompt_tokens"] + generated
                     yield event
 
+    def can_stream_whole_reply(self, body: Json) -> bool:
+        return not (body.get("logprobs") and body.get("tools"))
+
     async def complete_reply(self, path: str, body: Json, postprocess: Callable[[Json], Json]) -> Json:
-        if not (body.get("logprobs") and body.get("tools")):
+        if self.can_stream_whole_reply(body):
             # A busy llama-server notices a disconnect only when it next writes, so use a stream here too.
-            streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-            return await assemble_reply(self.stream(path, streamed), postprocess)
-        # llama-server cannot stream logprobs together with tools.
+            return await assemble_reply(self.stream(path, body | STREAMED), postprocess)
         reply, *others = [await self.client.call(path, request) for _, request in self._split_by_choices(body)]
         for other in others:
             first = len(reply["choices"])

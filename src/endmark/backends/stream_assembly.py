@@ -8,6 +8,8 @@ from endmark.backends.errors import EngineError
 
 # About 200 MB of objects.
 MAX_PROBABILITIES = 400_000
+STREAMED: Json = {"stream": True, "stream_options": {"include_usage": True}}
+"""The request fields for a stream that has all of a reply."""
 
 
 class ProbabilityBudget:
@@ -36,6 +38,7 @@ async def assemble_reply(chunks: AsyncGenerator[Json, None], postprocess: Callab
                 start = {"index": part["index"], "message": {"role": "assistant", "content": ""}}
                 choice = choices.setdefault(part["index"], start)
                 choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+                choice |= {"stop_reason": part["stop_reason"]} if part.get("stop_reason") else {}
                 if entries := (part.get("logprobs") or {}).get("content"):
                     budget.spend(entries)
                     choice.setdefault("logprobs", {"content": []})["content"] += entries
@@ -46,7 +49,7 @@ async def assemble_reply(chunks: AsyncGenerator[Json, None], postprocess: Callab
 
 
 def _add(message: Json, delta: Json) -> None:
-    for name in ("content", "reasoning_content"):
+    for name in ("content", "reasoning_content", "reasoning"):
         if delta.get(name):
             message[name] = message.get(name, "") + delta[name]
     for part in delta.get("tool_calls") or ():

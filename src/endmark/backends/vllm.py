@@ -51,11 +51,10 @@ class Vllm(Engine):
         )
         # It adds nothing to what the chat template writes, and pools a prompt's tokens with the rest.
         applied = view.applied.updated({"stop": stops, "prefix.chat": ChatPrefix(), "pooling.prompt": True})
-        if view.failure:
+        if resolved.source is None:
             # Without the source, assume that it adds no BOS or EOS, so that the server sees to them.
-            applied = applied.updated(
-                dict.fromkeys(("prefix", "suffix"), Unknown(str(view.failure), assumed=Known(())))
-            )
+            assumed = Unknown("there is no source model", assumed=Known(()))
+            applied = applied.updated(dict.fromkeys(("prefix", "suffix"), assumed))
         context = model_entry["max_model_len"]
         return EngineInfo(
             name=view.name,
@@ -85,6 +84,9 @@ class Vllm(Engine):
 
     def completion_path(self, fields: Json) -> GenerationPath:
         return "pass-through"
+
+    def can_stream_whole_reply(self, body: Json) -> bool:
+        return not any(map(body.get, ("return_token_ids", "prompt_logprobs")))
 
     def truncates_prompt(self, fields: Json) -> bool:
         return bool(fields.get("truncate_prompt_tokens"))

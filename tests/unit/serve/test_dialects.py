@@ -7,7 +7,8 @@ import pytest
 from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.stream_assembly import assemble_reply
-from endmark.serve.generate.dialects.messages import Messages, MessagesReply
+from endmark.serve.generate.dialects.messages import Messages
+from endmark.serve.generate.dialects.messages_reply import MessagesReply
 from endmark.serve.generate.dialects.responses import Responses
 from endmark.serve.generate.tools import narrowed_tools, refuse_unusable_tools
 

@@ -30,13 +30,19 @@ def explain_manifest(model: ResolvedModel, comparison: Comparison) -> Iterator[P
     yield from (replace(defect, edit=edit) for defect in defects)
     if defects:
         return
-    if differences := differences_between(own_template(model), applied):
+    if differences := differences_between(_as_reference(model), applied):
         advice = Advice(
             "if it was not changed on purpose, leave SYSTEM out of the Modelfile, or run ", _FOLLOW_THE_GGUF
         )
         yield renders_differently(differences, "Ollama", "the GGUF's template", advice)
     if applied and applied.is_from_manifest:
         yield from _lost_tools(model, applied, comparison.engine)
+
+
+def _as_reference(model: ResolvedModel) -> Template | None:
+    """The GGUF's template. The manifest's may do better with a chat that it refuses or loses a message of."""
+    own, rendering = own_template(model), model.own_rendering
+    return replace(own, mishandled=rendering.drops.union(rendering.refusals)) if own and rendering else None
 
 
 def _manifest_defects(model: ResolvedModel, applied: Template, engine: str) -> Iterator[Problem]:

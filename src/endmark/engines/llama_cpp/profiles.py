@@ -1,5 +1,6 @@
 """llama.cpp and llama-server: the newest known build, and each older one."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -29,6 +30,8 @@ from endmark.formats.template.probes import Rendering
 from endmark.models.retrievers import HEADS
 from endmark.text import excerpt
 
+# llama.cpp does not notice a loop over a sorted copy, as in Ministral's template.
+_SORTED_CONTENT = re.compile(r"""content['"\]]{0,2} ?\| ?sort\b""")
 # For the engines that have no reranking route.
 _CANNOT_RERANK = "the engine has no call that scores a query and a document"
 CANNOT_RERANK: dict[str, object] = dict.fromkeys(
@@ -128,7 +131,8 @@ def passes_on(template: str, rendering: Rendering, build: Build = NEWEST) -> Ite
     """`common_chat_templates_apply_jinja` normalises all other shapes."""
     if "<|channel|>" in template:
         yield from shapes.DEVELOPER_MESSAGES
-    if build.passes_parts_on and rendering.content_loops and shapes.USER_PARTS not in rendering.lost_shapes:
+    loops_over_a_users_parts = rendering.content_loops and shapes.USER_PARTS not in rendering.lost_shapes
+    if build.passes_parts_on and loops_over_a_users_parts and not _SORTED_CONTENT.search(template):
         yield from shapes.PARTS
 
 

@@ -5,12 +5,13 @@ It runs in the worker process, and like worker.py it imports nothing from endmar
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Call, Const, Filter, For, Getattr, Getitem, Impossible, Macro, Name, Node, Slice
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Undefined
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import missing
 
@@ -125,6 +126,17 @@ class RecordingEnvironment(SandboxedEnvironment):
         self._is_compiling = False
         self._record_syntax(text)
         return template
+
+    @contextmanager
+    def like_transformers(self) -> Iterator[None]:
+        """Without a filter that reads JSON, and with an error for an attribute of an undefined value."""
+        removed, lax = {name: self.filters.pop(name) for name in ("from_json", "fromjson")}, self.undefined
+        self.undefined = Undefined
+        try:
+            yield
+        finally:
+            self.undefined = lax
+            self.filters.update(removed)
 
     def _record(self, kind: str, name: str) -> None:
         if self._is_compiling:

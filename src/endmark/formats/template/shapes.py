@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from endmark.formats.template.chats import ONE_TURN, REMINDER, SEVERAL_TURNS, SYSTEM, TOOL_RESULT, WITH_SYSTEM
+from endmark.formats.template.chats import ONE_TURN, REMINDER, SYSTEM, TOOL_RESULT, TWO_TURNS, WITH_SYSTEM
 from endmark.formats.template.probes import ANSWER, ARGUMENT, QUESTION, RESULT, Loss
 
 DEVELOPER = "the developer role"
@@ -75,7 +75,7 @@ _SHAPES = {
     LATE_DEVELOPER: _Shape(WITH_SYSTEM, _with_late_developer, SYSTEM),
     SYSTEM_PARTS: _Shape(WITH_SYSTEM, partial(_in_parts, "system"), SYSTEM),
     USER_PARTS: _Shape(ONE_TURN, partial(_in_parts, "user"), QUESTION),
-    ANSWER_PARTS: _Shape(SEVERAL_TURNS, partial(_in_parts, "assistant"), ANSWER),
+    ANSWER_PARTS: _Shape(TWO_TURNS, partial(_in_parts, "assistant"), ANSWER),
     TOOL_PARTS: _Shape(TOOL_RESULT, partial(_in_parts, "tool"), RESULT),
     NULL_CONTENT: _Shape(TOOL_RESULT, _with_null, ARGUMENT),
     STRING_ARGUMENTS: _Shape(TOOL_RESULT, partial(_with_arguments, json.dumps(_ARGUMENTS)), ARGUMENT),

@@ -22,7 +22,6 @@ _MAX_UNDEFINED_VARIABLES = 8
 _MAX_SWITCHES = 24
 # The output must be the same on every run, so object addresses are removed.
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+>")
-_NOT_IN_TRANSFORMERS = ("from_json", "fromjson")
 
 
 class _OutputTooLong(Exception):
@@ -50,7 +49,7 @@ def _environment(now: time.struct_time) -> Any:
     from jinja2 import ChainableUndefined
 
     environment = import_jinja().RecordingEnvironment(
-        {"tojson": _to_json, **dict.fromkeys(_NOT_IN_TRANSFORMERS, json.loads)},
+        {"tojson": _to_json, "from_json": json.loads, "fromjson": json.loads},
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=ChainableUndefined,
@@ -124,12 +123,14 @@ def _run_chat(template: Any, chat: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run_shapes(template: Any, chat: dict[str, Any], variant: int) -> Iterator[dict[str, Any]]:
-    """Render the variant that the template accepted in each other shape, with only the filters of transformers."""
-    filters = template.environment.filters
-    removed = {name: filters.pop(name) for name in _NOT_IN_TRANSFORMERS}
+    """Render the variant that the template accepted in each other shape, as strictly as transformers does."""
+    plain = chat["contexts"][variant]
     for name, messages in chat.get("shapes", {}).items():
-        yield {"shape": name} | _attempt(template, chat["contexts"][variant] | {"messages": messages[variant]})
-    filters.update(removed)
+        context = plain | {"messages": messages[variant]}
+        with template.environment.like_transformers():
+            result = _attempt(template, context)
+            fails_anyway = "refusal" in result and "refusal" in _attempt(template, plain)
+        yield {"shape": name} | (_attempt(template, context) if fails_anyway else result)
 
 
 def _find_rewrite(template: Any, chat: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:

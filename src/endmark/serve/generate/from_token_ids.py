@@ -1,9 +1,8 @@
 """Generates from token ids with llama-server's `/completion`, which may take several requests for one answer."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Literal
 
 from endmark.backends.client import Json
@@ -11,45 +10,11 @@ from endmark.backends.errors import EngineError
 from endmark.serve.encoding import PromptEncoder
 from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import Sampling, with_bans
+from endmark.serve.generate.stop_strings import StopStrings
 from endmark.serve.served_model import ServedModel
 
 # A token can end inside a character, and the engine reports only whole ones.
 _LONGEST_CHARACTER = 4
-
-
-class StopStrings:
-    """Matches stop strings in streamed text, across token boundaries. It returns only text that is certain to precede a
-    match.
-
-    A special token's text takes part in matching, but is never returned.
-    """
-
-    def __init__(self, strings: Sequence[str]) -> None:
-        self._strings = strings
-        self._held = ""
-        self._visible: list[bool] = []
-        self.matched: str | None = None
-
-    def feed(self, text: str, visible: bool = True) -> str:
-        self._held += text
-        self._visible += [visible] * len(text)
-        found = [(start, string) for string in self._strings if (start := self._held.find(string)) >= 0]
-        if found:
-            start, self.matched = min(found)
-            shown = self._release(start)
-            self._held, self._visible = "", []
-            return shown
-        starts = range(len(self._held))
-        could_match = (at for at in starts if any(string.startswith(self._held[at:]) for string in self._strings))
-        return self._release(next(could_match, len(self._held)))
-
-    def flush(self) -> str:
-        return self._release(len(self._held))
-
-    def _release(self, length: int) -> str:
-        shown = "".join(compress(self._held[:length], self._visible))
-        self._held, self._visible = self._held[length:], self._visible[length:]
-        return shown
 
 
 @dataclass

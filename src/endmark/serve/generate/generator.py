@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from endmark.backends.client import Json
 from endmark.backends.errors import EngineError, RequestError
+from endmark.backends.stream_assembly import STREAMED
 from endmark.serve.encoding import PromptEncoder
 from endmark.serve.generate.dialects.dialect import Dialect
 from endmark.serve.generate.from_token_ids import Step, TokenGeneration
@@ -17,6 +17,8 @@ from endmark.serve.generate.replies import NativeReply, OpenAiReply, Reply, Step
 from endmark.serve.generate.tools import ToolSupport
 from endmark.serve.requests import Chat, Completion, Generation, Infill
 from endmark.serve.served_model import ServedModel
+
+_ANY_CHAT = [{"role": "user", "content": "Hello"}]
 
 
 class Generator:
@@ -38,14 +40,17 @@ class Generator:
         ids = self._within_context(await self._encoder.chat(plan.template_body))
         return await self._from_token_ids(request, self._openai_reply(request, [ids]), plan.sampling, [ids])
 
-    async def chat_in(self, request: Chat, dialect: type[Dialect]) -> Any:
+    async def chat_in(self, request: Chat, dialect: Dialect) -> Any:
         """Answers a chat that was converted from another API, in that API's format."""
-        streamed: Json = {"stream": True, "stream_options": {"include_usage": True}}
-        if dialect.needs_early_usage and request.stream:
-            streamed |= self._engine.running_usage_fields
-        chunks = await self.chat(Chat(**dict(request) | streamed), dialect.names_stop_string)
-        writer = dialect(self._served.name)
-        return writer.stream(chunks) if request.stream else await writer.complete_reply(chunks)
+        running_usage = self._engine.running_usage_fields if dialect.needs_early_usage and request.stream else {}
+        chunks = await self.chat(Chat(**dict(request) | STREAMED | running_usage), dialect.names_stop_string)
+        return dialect.stream(chunks) if request.stream else await dialect.complete_reply(chunks)
+
+    async def takes_effort(self, effort: str | None) -> bool:
+        """Some chat templates raise an error on a reasoning effort that they do not know."""
+        if effort is None:
+            return True
+        return await self.accepts(Chat.model_validate({"messages": _ANY_CHAT, "reasoning_effort": effort}))
 
     async def chat_text(self, request: Chat) -> str:
         """The prompt that `chat` would send."""

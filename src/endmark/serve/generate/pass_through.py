@@ -6,8 +6,10 @@ from typing import Any
 
 from endmark.backends.client import Json
 from endmark.backends.errors import EngineError, RequestError
+from endmark.backends.stream_assembly import STREAMED, assemble_reply
 from endmark.serve.escaping import Unescaper
 from endmark.serve.generate.plan import PassThrough
+from endmark.serve.generate.stop_strings import stop_answers, stop_streamed_answers
 from endmark.serve.served_model import ServedModel
 
 _TEXTS = ("reasoning_content", "reasoning", "content")
@@ -27,14 +29,24 @@ class PassThroughRequest:
         self._with_a_call: set[int] = set()
 
     async def reply(self) -> Any:
-        if self._plan.body.get("stream"):
-            return self._stream()
+        body, stops = self._plan.body, self._plan.answer_stops
+        if body.get("stream"):
+            return self._answers(body)
+        if stops and self._engine.can_stream_whole_reply(body):
+            return await assemble_reply(self._answers(body | STREAMED), dict)
         async with self._engine.slot:
-            return await self._engine.complete_reply(self._path, self._plan.body, self._postprocess)
+            reply = await self._engine.complete_reply(self._path, body, self._postprocess)
+        return stop_answers(reply, stops) if stops else reply
 
-    async def _stream(self) -> AsyncGenerator[Json, None]:
+    def _answers(self, body: Json) -> AsyncGenerator[Json, None]:
+        if not self._plan.answer_stops:
+            return self._stream(body)
+        chunks = self._stream(body | self._engine.running_usage_fields)
+        return stop_streamed_answers(chunks, self._plan.answer_stops, body)
+
+    async def _stream(self, body: Json) -> AsyncGenerator[Json, None]:
         is_finished: dict[int, bool] = {}
-        async with self._engine.slot, aclosing(self._engine.stream(self._path, self._plan.body)) as events:
+        async with self._engine.slot, aclosing(self._engine.stream(self._path, body)) as events:
             async for event in events:
                 for choice in event.get("choices") or ():
                     is_finished[choice["index"]] = is_finished.get(choice["index"]) or bool(choice.get("finish_reason"))

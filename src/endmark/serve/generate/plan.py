@@ -5,13 +5,14 @@ what the request needs, and the backend chooses the path that provides it.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from endmark.backends.client import Json
 from endmark.backends.engine import Biases, ChatNeeds, StopControls
 from endmark.backends.errors import RequestError
+from endmark.models.special_tokens import REASONING_END
 from endmark.serve.escaping import ZERO_WIDTH_SPACE, Escape
 from endmark.serve.generate.limits import refuse_excess, refuse_many_parts, refuse_overlong, texts_in
 from endmark.serve.generate.tools import narrowed_tools, refuse_unusable_tools
@@ -52,6 +53,8 @@ class PassThrough:
     body: Json
     escape: Escape | None = None
     """The escape that was inserted into the prompt, and must be removed from the answer."""
+    answer_stops: Sequence[str] = ()
+    """The stop strings that endmark matches itself, because the engine would match them in the reasoning too."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ def plan_chat(request: Chat, served: ServedModel, names_stop_string: bool = Fals
         requires_chat_route=_why_pass_through(request, served),
     )
     if served.engine.chat_path(needs) == "pass-through":
-        return PassThrough(passed_body(request, served, served.chat_lacks_prefix) | escaped | logprobs, escape)
+        ours = _answer_stops(request, served)
+        rest = request.model_copy(update={"stop": [text for text in request.stop_strings if text not in ours]})
+        return PassThrough(passed_body(rest, served, served.chat_lacks_prefix) | escaped | logprobs, escape, ours)
     template_body = {name: value for name, value in fields.items() if name in ("messages", *_TEMPLATE_FIELDS)}
     probabilities = {"n_probs": max(1, request.top_logprobs or 0)} if request.logprobs else {}
     if request.top_logprobs and not request.logprobs:
@@ -152,9 +157,10 @@ def _with_defaults(request: Chat, served: ServedModel) -> Chat:
     if served.system_message and request.messages[0].get("role") not in ("system", "developer"):
         changes["messages"] = [{"role": "system", "content": served.system_message}, *request.messages]
     template_options = request.extra_fields.get("chat_template_kwargs", {})
-    # Only the newest builds understand this value, so it is also passed to the chat template.
-    if request.extra_fields.get("reasoning_effort") == "none" and isinstance(template_options, dict):
-        changes["chat_template_kwargs"] = {"enable_thinking": False} | template_options
+    # Only the newest builds understand this field, so it is also passed to the chat template.
+    if isinstance(effort := request.extra_fields.get("reasoning_effort"), str) and isinstance(template_options, dict):
+        implied = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+        changes["chat_template_kwargs"] = implied | template_options
     return request.model_copy(update=changes) if changes else request
 
 
@@ -176,6 +182,15 @@ def _response_schema(request: Generation) -> Any:
 def _stop_strings(request: Generation, served: ServedModel) -> list[str]:
     """The request's stop strings, plus those packaged with the model unless `ignore_eos` applies."""
     return [*request.stop_strings, *(() if _ignores_eos(request, served) else served.stop_strings)]
+
+
+def _answer_stops(request: Chat, served: ServedModel) -> list[str]:
+    """A stop string with a special token or a tag such as `</think>` is about the reply's structure, not its answer."""
+    needs_the_engine = request.min_tokens or request.extra_fields.get("include_stop_str_in_output")
+    if needs_the_engine or not served.has_reasoning:
+        return []
+    strings = (text for text in request.stop_strings if REASONING_END not in text)
+    return [text for text in strings if not served.all_special_tokens.occur_in(text)]
 
 
 def _hidden_from_the_engine(stop_strings: list[str], served: ServedModel) -> bool:

@@ -55,7 +55,12 @@ def refuse_unusable_tools(request: Chat) -> None:
 def narrowed_tools(request: Chat, engine: Engine) -> Json:
     """Returns the request fields to change if `tool_choice` allows only some of the tools."""
     mode, names = _choice(request)
-    return {} if names is None else engine.restrict_tools(_tools(request), mode)
+    if names is None:
+        return {}
+    if "allowed_tools" not in request.extra_fields["tool_choice"]:
+        return engine.restrict_tools(_tools(request), mode)
+    # No engine understands `allowed_tools`.
+    return {"tools": tools, "tool_choice": mode} if (tools := _tools(request)) else {"tools": None, "tool_choice": None}
 
 
 class _Shape(NamedTuple):

@@ -1,20 +1,20 @@
 """Builds the FastAPI application, with its error handlers and status routes."""
 
 import time
-from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from endmark.backends.errors import EngineError, RequestError
+from endmark.backends.errors import EngineError
 from endmark.contract.values import contract_document
+from endmark.serve.http.errors import refuse
 from endmark.serve.http.forwarding import add_forwarded_routes
 from endmark.serve.http.generation import add_generation_routes
-from endmark.serve.http.guard import HEALTH_PATHS, Access, Guard, error_response
+from endmark.serve.http.guard import HEALTH_PATHS, Access, Guard
 from endmark.serve.http.responses import respond
 from endmark.serve.http.retrieval import add_retrieval_routes
 from endmark.serve.session import Session
@@ -25,32 +25,10 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def _validation_error(errors: Sequence[Mapping[str, Any]]) -> RequestError:
-    # Of the validation errors for a union type, the most deeply nested one is the most likely to help.
-    deepest = max(errors, key=lambda entry: (len(entry["loc"]), not entry["type"].endswith("_type")))
-    field = str(deepest["loc"][0]) if deepest["loc"] and deepest["type"] != "json_invalid" else None
-    said = deepest["msg"].removeprefix("Value error, ")
-    if deepest["type"] == "missing" and len(deepest["loc"]) > 1:
-        said = f"an entry lacks {deepest['loc'][-1]}"
-    return RequestError(f"{field or 'the body'}: {said}", field)
-
-
-def _refuse(_: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        return error_response(_validation_error([{**entry, "loc": entry["loc"][1:]} for entry in error.errors()]))
-    if isinstance(error, ValidationError):  # From a Responses or Messages request that was converted to a chat.
-        return error_response(_validation_error(error.errors()))
-    if isinstance(error, HTTPException):
-        response = error_response(RequestError(error.detail, status=error.status_code))
-        response.headers.update(error.headers or {})
-        return response
-    return error_response(error if isinstance(error, EngineError) else RequestError("the body is nested too deeply"))
-
-
 def make_app(session: Session, access: Access) -> Guard:
     app = FastAPI(title="endmark", version=version("endmark"), responses=_ERRORS, docs_url=None, redoc_url=None)
     for kind in (EngineError, RequestValidationError, ValidationError, HTTPException, RecursionError):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, refuse)
     add_generation_routes(app, session)
     add_retrieval_routes(app, session)
     _add_status_routes(app, session)

@@ -5,10 +5,14 @@ from typing import Any
 
 from fastapi import FastAPI, Response
 
-from endmark.serve.generate.dialects.messages import Messages, MessagesReply
-from endmark.serve.generate.dialects.responses import Responses, ResponsesReply
+from endmark.backends.errors import EngineError
+from endmark.serve.generate.dialects.dialect import Dialect
+from endmark.serve.generate.dialects.messages import Messages
+from endmark.serve.generate.dialects.messages_reply import MessagesReply
+from endmark.serve.generate.dialects.responses import Responses
+from endmark.serve.generate.dialects.responses_reply import ResponsesReply
 from endmark.serve.generate.generator import Generator
-from endmark.serve.http.responses import BARE, NAMED, WITH_DONE, Framing, Streaming, respond, respond_or_stream
+from endmark.serve.http.responses import BARE, WITH_DONE, Framing, Streaming, respond, respond_or_stream
 from endmark.serve.requests import Chat, Completion, Generation, Infill
 from endmark.serve.session import Session
 
@@ -29,6 +33,20 @@ def add_generation_routes(app: FastAPI, session: Session) -> None:
         )
         return respond_or_stream(result, options)
 
+    async def reply_in(dialect: Dialect, chat: Chat) -> Response:
+        framing = Framing(dialect=dialect)
+        try:
+            return reply(chat, await generator().chat_in(chat, dialect), framing)
+        except EngineError as error:
+            if not (chat.stream and dialect.refuses_in_a_stream(error)):
+                raise
+            return Response(framing.failure(error, is_mid_answer=False), media_type="text/event-stream")
+
+    async def as_chat(request: Messages) -> Chat:
+        # Claude Code always sends an effort, so one that the template does not know must not fail the request.
+        takes_effort = await generator().takes_effort(request.effort)
+        return request.as_chat(not served.engine.is_known_to_refuse_images, takes_effort)
+
     @streaming("/v1/chat/completions")
     @streaming("/chat/completions")
     async def chat(request: Chat) -> Response:
@@ -37,13 +55,11 @@ def add_generation_routes(app: FastAPI, session: Session) -> None:
     @streaming("/v1/responses")
     @streaming("/responses")
     async def responses(request: Responses) -> Response:
-        chat = request.as_chat()
-        return reply(chat, await generator().chat_in(chat, ResponsesReply), NAMED)
+        return await reply_in(ResponsesReply(served.name, request), request.as_chat())
 
     @streaming("/v1/messages")
     async def messages(request: Messages) -> Response:
-        chat = request.as_chat()
-        return reply(chat, await generator().chat_in(chat, MessagesReply), NAMED)
+        return await reply_in(MessagesReply(served.name), await as_chat(request))
 
     @streaming("/v1/completions")
     async def completions(request: Completion) -> Response:
@@ -64,7 +80,7 @@ def add_generation_routes(app: FastAPI, session: Session) -> None:
 
     @app.post("/v1/messages/count_tokens")
     async def count_messages(request: Messages) -> Response:
-        length = await generator().chat_length(request.as_chat(), MessagesReply.names_stop_string)
+        length = await generator().chat_length(await as_chat(request), MessagesReply.names_stop_string)
         return respond({"input_tokens": length})
 
     @app.post("/v1/chat/completions/input_tokens")

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -12,8 +11,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endmark.backends.errors import EngineError, RequestError, error_document
+from endmark.backends.errors import RequestError
 from endmark.serve.http.bodies import MAX_BODY_BYTES, read_body, refuse_complex_json, too_large
+from endmark.serve.http.errors import error_response
 from endmark.serve.http.forwarding import is_page_file
 from endmark.serve.http.responses import TRUNCATED_HEADER
 
@@ -30,11 +30,6 @@ class Access:
     api_key: str | None = field(default=None, repr=False)
     origins: tuple[str, ...] = ()
     max_requests: int
-
-
-def error_response(error: EngineError) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return Response(json.dumps(error_document(error)), error.status, headers, "application/json")
 
 
 class Guard:
@@ -68,7 +63,7 @@ class Guard:
                 raise RequestError("the API key is missing or wrong", status=401)
             await self._in_the_queue(scope, headers, receive, send)
         except RequestError as refusal:
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope["path"])(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from endmark.backends.client import Json
 from endmark.backends.engine import Slots
 from endmark.backends.errors import EngineError, RequestError, error_document
+from endmark.serve.generate.dialects.dialect import Dialect
 
 TRUNCATED_HEADER = "X-Endmark-Truncated"
 # The total time for which a client may stop reading its stream: while other requests wait, and at most.
@@ -30,21 +31,21 @@ _PING = b":\n\n"
 class Framing:
     """How one API formats its server-sent events."""
 
-    names_events: bool = False
+    dialect: Dialect | None = None
+    """For an API that names its events, and has events of its own for a failure."""
     closing: bytes = b""
 
     def event(self, document: Json) -> bytes:
-        name = b"event: %s\n" % document["type"].encode() if self.names_events else b""
+        name = b"event: %s\n" % document["type"].encode() if self.dialect else b""
         return b"%sdata: %s\n\n" % (name, orjson.dumps(document))
 
     def failure(self, error: EngineError, is_mid_answer: bool) -> bytes:
         if is_mid_answer and not isinstance(error, RequestError):  # The engine had accepted the request.
             error = EngineError(max(error.status, 502), str(error), error.param, error.details)
-        document = error_document(error)
-        return self.event({"type": "error", **document} if self.names_events else document)
+        return b"".join(map(self.event, self.dialect.failure(error) if self.dialect else [error_document(error)]))
 
 
-WITH_DONE, BARE, NAMED = Framing(closing=b"data: [DONE]\n\n"), Framing(), Framing(names_events=True)
+WITH_DONE, BARE = Framing(closing=b"data: [DONE]\n\n"), Framing()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ class _EventStream(Response):
                     await self._write(send, framing.event(event))
                     is_mid_answer = True
         except EngineError as error:
-            if self._last_sent is None:
+            if self._last_sent is None and not (framing.dialect and framing.dialect.refuses_in_a_stream(error)):
                 raise
             last = framing.failure(error, is_mid_answer)
         finally:

@@ -7,7 +7,10 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import orjson
+
 from endmark.backends.client import Json
+from endmark.backends.errors import EngineError
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -32,6 +35,15 @@ def named_tool(name: object) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 
+def arguments_of(block: Block) -> Json:
+    """Empty if they have not arrived yet, or were truncated."""
+    try:
+        arguments = orjson.loads(block.text)
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
 def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -45,6 +57,8 @@ class Dialect(ABC):
 
     def __init__(self, model: str) -> None:
         self.model, self.serial = model, secrets.token_hex(12)
+        self.reasoning_tokens = 0
+        """Unless the engine counts them, the number of chunks with reasoning, which mostly have one token each."""
         self.blocks: list[Block] = []
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.hit_token_limit = False
@@ -62,13 +76,21 @@ class Dialect(ABC):
     def block_opening(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def block_delta(self, block: Block, text: str) -> Json: ...
+    def block_delta(self, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def block_closing(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
     def closing(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def failure(self, error: EngineError) -> Iterator[Json]:
+        """The events that end a stream which has begun."""
+
+    def refuses_in_a_stream(self, error: EngineError) -> bool:
+        """Whether its clients expect this error as the events of `failure`, and not as an HTTP status."""
+        return False
 
     async def complete_reply(self, chunks: AsyncGenerator[Json, None]) -> Json:
         async with aclosing(self.stream(chunks)) as events:
@@ -91,6 +113,8 @@ class Dialect(ABC):
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.generated_tokens = usage["prompt_tokens"], usage["completion_tokens"]
             self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+            counted = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+            self.reasoning_tokens = counted or self.reasoning_tokens
         elif self.timings and not self.prompt_tokens:
             self.cached_tokens = self.timings.get("cache_n", 0)
             self.prompt_tokens = self.cached_tokens + self.timings["prompt_n"]
@@ -98,6 +122,7 @@ class Dialect(ABC):
     def _events_for(self, choice: Json) -> Iterator[Json]:
         delta = choice.get("delta") or {}
         if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
+            self.reasoning_tokens += 1
             yield from self._add_text("reasoning", reasoning)
         if delta.get("content"):
             yield from self._add_text("text", delta["content"])
@@ -108,7 +133,7 @@ class Dialect(ABC):
                 self._calls[call["index"]] = Block("call", len(self.blocks), "", function.get("name", ""), call_id)
                 yield from self._open(self._calls[call["index"]])
             if function.get("arguments"):
-                yield self._extend(self._calls[call["index"]], function["arguments"])
+                yield from self._extend(self._calls[call["index"]], function["arguments"])
         if choice.get("finish_reason"):
             self.hit_token_limit = choice["finish_reason"] == "length"
             self.stop_string = reason if isinstance(reason := choice.get("stop_reason"), str) else None
@@ -116,7 +141,7 @@ class Dialect(ABC):
     def _add_text(self, kind: BlockKind, text: str) -> Iterator[Json]:
         if not self.blocks or self.blocks[-1].kind != kind:
             yield from self._open(Block(kind, len(self.blocks)))
-        yield self._extend(self.blocks[-1], text)
+        yield from self._extend(self.blocks[-1], text)
 
     def _before_next_block(self) -> Iterator[Json]:
         """Yields the previous block's closing events, or the reply's opening events if there is no block yet."""
@@ -127,6 +152,6 @@ class Dialect(ABC):
         self.blocks.append(block)
         yield from self.block_opening(block)
 
-    def _extend(self, block: Block, text: str) -> Json:
+    def _extend(self, block: Block, text: str) -> Iterator[Json]:
         block.text += text
         return self.block_delta(block, text)

@@ -1,25 +1,19 @@
-"""OpenAI's Responses API, without its stored state."""
+"""The requests of OpenAI's Responses API, without its stored state."""
 
-import time
-from collections.abc import Iterator
-from itertools import count
+import json
+from functools import cached_property
 from typing import Any, Required
 
 from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
 from endmark.backends.errors import RequestError
-from endmark.serve.generate.dialects.dialect import Block, Dialect, named_tool, tool_call, tool_fields
+from endmark.serve.generate.dialects.dialect import tool_call
+from endmark.serve.generate.dialects.responses_tools import CUSTOM_INPUT, Functions, ResponsesTool
 from endmark.serve.requests import Chat, ExtensibleBody, History, Items
 
 # These fields concern OpenAI's own service, or mean something else in a chat request.
 _IGNORED = ("include", "metadata", "store", "top_logprobs", "truncation", "service_tier", "n", "n_cmpl")
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENTS = {
-    "reasoning": "response.reasoning_text",
-    "text": "response.output_text",
-    "call": "response.function_call_arguments",
-}
 
 
 class ResponsesPart(TypedDict, total=False):
@@ -31,19 +25,15 @@ class ResponsesPart(TypedDict, total=False):
 
 class Item(TypedDict, total=False):
     type: str
+    id: str | None
     role: str
     content: str | Items[ResponsesPart] | None
     call_id: str
     name: str
+    namespace: str | None
     arguments: str
+    input: str
     output: str | Items[ResponsesPart]
-
-
-class ResponsesTool(TypedDict, total=False):
-    type: Required[str]
-    name: str
-    description: str | None
-    parameters: Json | None
 
 
 class Text(TypedDict, total=False):
@@ -59,6 +49,10 @@ class Responses(ExtensibleBody):
     text: Text | None = None
     reasoning: Json | None = None
 
+    @cached_property
+    def functions(self) -> Functions:
+        return Functions(self.tools or [])
+
     def as_chat(self) -> Chat:
         for name in "previous_response_id", "conversation":
             if self.extra_fields.get(name):
@@ -67,7 +61,7 @@ class Responses(ExtensibleBody):
                 )
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            _add_item(messages, item)
+            _add_item(messages, item, self.functions)
         fields = {name: value for name, value in self.extra_fields.items() if name not in _IGNORED}
         own = {
             "messages": messages,
@@ -76,7 +70,7 @@ class Responses(ExtensibleBody):
             "response_format": self._response_format(),
         }
         stated = {name: value for name, value in own.items() if value is not None}
-        return Chat.model_validate(fields | self._tool_fields() | stated)
+        return Chat.model_validate(fields | self.functions.chat_fields(self.tool_choice) | stated)
 
     def _response_format(self) -> Json | None:
         wanted = (self.text or {}).get("format")
@@ -84,30 +78,13 @@ class Responses(ExtensibleBody):
             return {"type": "json_schema", "json_schema": {name: wanted.get(name) for name in ("name", "schema")}}
         return wanted
 
-    def _tool_fields(self) -> Json:
-        """As in llama-server, the tools that OpenAI's service runs itself are left out."""
-        functions = [
-            {
-                "name": tool.get("name"),
-                "description": tool.get("description") or "",
-                "parameters": tool.get("parameters") or {},
-            }
-            for tool in self.tools or ()
-            if tool["type"] == "function"
-        ]
-        match self.tool_choice:
-            case {"type": "allowed_tools", "tools": list(tools), **rest}:
-                named = [named_tool(tool.get("name")) for tool in tools if isinstance(tool, dict)]
-                allowed = {"mode": rest.get("mode", "auto"), "tools": named}
-                return tool_fields(functions, {"type": "allowed_tools", "allowed_tools": allowed})
-            case dict(choice):
-                return tool_fields(functions, named_tool(choice.get("name")))
-            case mode:
-                return tool_fields(functions, mode or "auto")
 
-
-def _add_item(messages: list[Json], item: Item) -> None:
+def _add_item(messages: list[Json], item: Item, functions: Functions) -> None:
     kind, content = item.get("type", "message"), item.get("content") or ""
+    # The type of a reference may be left out.
+    if kind == "item_reference" or item.keys() == {"id"}:
+        cause = "input has an item_reference, but nothing is stored"
+        raise RequestError(f"{cause}; send `store: false`, so that the client sends the items themselves", "input")
     if kind == "message" and "role" not in item:
         raise RequestError("input has a message without a role", "input")
     if kind == "message" and item["role"] != "assistant":
@@ -115,10 +92,13 @@ def _add_item(messages: list[Json], item: Item) -> None:
     elif kind == "message":
         turn = _assistants_turn(messages)
         turn["content"] = [*turn["content"], *_chat_parts(content)]
-    elif kind == "function_call":
-        call = tool_call(item.get("call_id", ""), item.get("name", ""), item.get("arguments", "{}"))
-        _assistants_turn(messages).setdefault("tool_calls", []).append(call)
-    elif kind == "function_call_output":
+    elif kind in ("function_call", "custom_tool_call"):
+        name, arguments = functions.name_of(item.get("namespace"), item.get("name", "")), item.get("arguments", "{}")
+        if kind == "custom_tool_call":
+            arguments = json.dumps({CUSTOM_INPUT: item.get("input", "")}, ensure_ascii=False)
+        turn = _assistants_turn(messages)
+        turn.setdefault("tool_calls", []).append(tool_call(item.get("call_id", ""), name, arguments))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
         output = item.get("output", "")
         result = output if isinstance(output, str) else _chat_parts(output)
         messages.append({"role": "tool", "tool_call_id": item.get("call_id", ""), "content": result})
@@ -148,77 +128,3 @@ def _chat_part(part: ResponsesPart) -> Json:
     if "text" not in part and "refusal" not in part:
         raise RequestError(f"input has a part of the type {part['type']} with neither text nor an image_url", "input")
     return {"type": "text", "text": part.get("text") or part.get("refusal", "")}
-
-
-class ResponsesReply(Dialect):
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._created = int(time.time())
-        self._numbers = count()
-
-    def document(self) -> Json:
-        usage = {
-            "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens},
-            "output_tokens": self.generated_tokens,
-            "total_tokens": self.prompt_tokens + self.generated_tokens,
-        }
-        return self._response("incomplete" if self.hit_token_limit else "completed") | {
-            "completed_at": int(time.time()),
-            "incomplete_details": {"reason": "max_output_tokens"} if self.hit_token_limit else None,
-            "output": [self._item(block, is_done=True) for block in self.blocks],
-            "usage": usage,
-        }
-
-    def opening(self) -> Iterator[Json]:
-        for kind in "response.created", "response.in_progress":
-            yield self._event(kind, response=self._response("in_progress"))
-
-    def block_opening(self, block: Block) -> Iterator[Json]:
-        yield self._event("response.output_item.added", output_index=block.index, item=self._item(block, is_done=False))
-        if block.kind == "text":
-            yield self._about(block, "response.content_part.added", part=_part(block))
-
-    def block_delta(self, block: Block, text: str) -> Json:
-        return self._about(block, f"{_EVENTS[block.kind]}.delta", delta=text)
-
-    def block_closing(self, block: Block) -> Iterator[Json]:
-        whole = {"name": block.name, "arguments": block.text} if block.kind == "call" else {"text": block.text}
-        yield self._about(block, f"{_EVENTS[block.kind]}.done", **whole)
-        if block.kind == "text":
-            yield self._about(block, "response.content_part.done", part=_part(block))
-        yield self._event("response.output_item.done", output_index=block.index, item=self._item(block, is_done=True))
-
-    def closing(self) -> Iterator[Json]:
-        # llama-server's clients wait for this event even where the status is incomplete.
-        yield self._event("response.completed", response=self.document(), timings=self.timings)
-
-    def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": kind, "sequence_number": next(self._numbers), **fields}
-
-    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
-        place = {} if block.kind == "call" else {"content_index": 0}
-        return self._event(kind, item_id=self._id(block), output_index=block.index, **place, **fields)
-
-    def _response(self, status: str) -> Json:
-        identity = {"id": f"resp_{self.serial}", "object": "response", "created_at": self._created}
-        return {**identity, "model": self.model, "status": status, "output": []}
-
-    def _id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self.serial}{block.index}"
-
-    def _item(self, block: Block, is_done: bool) -> Json:
-        status = "incomplete" if self.hit_token_limit and block is self.blocks[-1] else "completed"
-        item = {"id": self._id(block), "status": status if is_done else "in_progress"}
-        content = [_part(block)] if is_done else []
-        if block.kind == "reasoning":
-            return {**item, "type": "reasoning", "summary": [], "content": content, "encrypted_content": ""}
-        if block.kind == "text":
-            return {**item, "type": "message", "role": "assistant", "content": content}
-        return {**item, "type": "function_call", "call_id": block.call_id, "name": block.name, "arguments": block.text}
-
-
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
