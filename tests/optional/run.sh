@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The tests against vLLM, mlx-lm, llama-cpp-python and Chromium, which take too long to install for CI.
-# Run it in an environment that has endmark's [real-tests] extra, with chromium on PATH. Arguments go to pytest.
+# The tests against vLLM, mlx-lm, llama-cpp-python, Chromium and coding agents, which take too long to install for CI.
+# Run it in an environment that has endmark's [real-tests] extra, with chromium and npm on PATH. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 cache=${ENDMARK_TEST_CACHE:-$HOME/.cache/endmark-tests}

@@ -57,15 +57,15 @@ def claude_code(modules, server, home, **variables):
 
 @pytest.mark.parametrize("agent", [codex, claude_code])
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])
-def test_an_agent_calls_an_mcp_tool(modules, corpus, tmp_path, agent, engine):
-    with endmark_server(calling(corpus, "mcp__tides__high_tide", PORT), "-c", 32768, "-np", 1, engine=engine) as server:
+def test_an_agent_calls_an_mcp_tool(modules, tmp_path, agent, engine):
+    with endmark_server(calling("mcp__tides__high_tide", PORT), "-c", 32768, "-np", 1, engine=engine) as server:
         result = agent(modules, server, tmp_path)
     assert (result.returncode, result.stdout.strip().endswith("Done.")) == (0, True), result
     assert json.loads((tmp_path / "calls").read_text()) == PORT
 
 
-def test_claude_code_finds_a_deferred_tool(modules, corpus, tmp_path):
-    model = calling(corpus, "ToolSearch", {"query": "select:mcp__tides__high_tide", "max_results": 1})
+def test_claude_code_finds_a_deferred_tool(modules, tmp_path):
+    model = calling("ToolSearch", {"query": "select:mcp__tides__high_tide", "max_results": 1})
     with endmark_server(model, "-c", 32768, "-np", 1, "--", "--slots", env={"LLAMA_SERVER_SLOTS_DEBUG": "1"}) as server:
         result = claude_code(modules, server, tmp_path, ENABLE_TOOL_SEARCH="true")
         assert result.stdout.strip().endswith("Done."), result
@@ -73,18 +73,18 @@ def test_claude_code_finds_a_deferred_tool(modules, corpus, tmp_path):
 
 
 @pytest.mark.parametrize(("agent", "said"), [(codex, "ran out of room"), (claude_code, "Prompt is too long")])
-def test_an_agent_knows_that_the_context_is_full(modules, corpus, tmp_path, agent, said):
-    with endmark_server(calling(corpus, "mcp__tides__high_tide", PORT), "-c", 2048) as server:
+def test_an_agent_knows_that_the_context_is_full(modules, tmp_path, agent, said):
+    with endmark_server(calling("mcp__tides__high_tide", PORT), "-c", 2048) as server:
         result = agent(modules, server, tmp_path)
     assert said in result.stdout + result.stderr, result
 
 
-def test_the_ai_sdk(modules, corpus, tmp_path):
+def test_the_ai_sdk(modules, tmp_path):
     script = shutil.copy(HERE / "ai_sdk.mjs", modules.parent)
-    with endmark_server(calling(corpus, "high_tide", PORT), "-c", 2048) as server:
+    with endmark_server(calling("high_tide", PORT), "-c", 2048) as server:
         result = run(["node", script, server.url], tmp_path)
     results = json.loads(result.stdout)
     for api in "chat", "responses", "messages":
         assert [(ports, text[-5:]) for ports, text in results[api]] == [(["Brest"], "Done.")] * 2, results
         assert "exceeds the available context size" in results[f"{api}, overlong"], results
-    print(results["stored"])
+    assert "store: false" in results["stored"]

@@ -9,10 +9,20 @@ from pathlib import Path
 
 import anthropic
 import pytest
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
 
+import endmark
+from endmark.engines.registry import PROFILES
+from endmark.formats.template import shapes
+from endmark.formats.template.lenient import with_prelude
+from endmark.formats.template.render import render_probes
+from support.agent_chats import public_templates
+from support.bench import found
 from support.command import run, run_json
 from support.engines import CACHE, endmark_server, free_port, running
+from support.headers import chatml
 from support.hub import OLD_COMMIT, Hub
 from support.real_models import MINILM, MS_MARCO, SMOL, converted, editable_copy, snapshot
 from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
@@ -111,6 +121,15 @@ class TestBehindServe:
         reply = server.post("/v1/responses", json={"input": QUESTION["messages"], "temperature": 0}).json()
         assert (reply["output"][0]["content"][0]["text"], reply["status"]) == (RIGHT_ANSWER[0], "completed")
 
+    def test_what_agents_send(self, server, folder, tmp_path):
+        overlong = {"input": "a " * 600, "stream": True}
+        assert '"code":"context_length_exceeded"' in server.post("/v1/responses", json=overlong).text
+        # With this template endmark takes the model for one that reasons, and matches stop strings itself.
+        (template := tmp_path / "t.jinja").write_text(chatml() + "{# </think> #}")
+        model = endmark.fix(converted(SMOL, "f16"), template=template, output=tmp_path / "m.gguf").output
+        with endmark_server(model, "--source", folder, "--upstream", server.engine.url) as other:
+            assert answer(other, stop=" France") == answer(server, stop=" France") == ("The capital of", "stop", 4)
+
     def test_the_other_routes(self, server):
         assert server.post("/apply-template", json=QUESTION).json()["prompt"].endswith("<|im_start|>assistant\n")
         assert "vllm:" in server.get("/metrics").text
@@ -192,3 +211,44 @@ def test_a_reranker_behind_serve(tmp_path):
         endmark_server(converted(MS_MARCO), "--source", MS_MARCO, "--upstream", engine.url, "--truncate") as server,
     ):
         assert abs(rerank(server, QUERIES[0], PASSAGES) - right).max() < 0.05
+
+
+def test_the_flags_for_a_yes_no_reranker(tmp_path):
+    folder, tokenizer = tmp_path / "Qwen3-Reranker-Tiny", AutoTokenizer.from_pretrained(snapshot(SMOL))
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32, "vocab_size": 49152}
+    model = Qwen3ForCausalLM(Qwen3Config(**sizes, num_attention_heads=2, num_key_value_heads=2, initializer_range=0.2))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    assert found(endmark.check(folder), "warning")["rerank-prompt-missing"] == "warning"
+    printed = run("fix", folder, "--engine", "vllm", env={"ENDMARK_CACHE": str(tmp_path / "cache")}).stdout
+    flags = shlex.split(printed.partition("start vllm with: ")[2].splitlines()[0])
+    contract = endmark.show(folder).contract
+
+    def probability_of_yes(document):
+        prompt = contract.prompt.replace("{query}", QUERIES[0]).replace("{document}", document)
+        logits = model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1, list(contract.answers)]
+        return logits.softmax(0)[0].item()
+
+    right = list(map(probability_of_yes, PASSAGES[:4]))
+    with vllm([folder, *flags], tmp_path / "log") as engine:
+        assert rerank(engine, QUERIES[0], PASSAGES[:4]) == pytest.approx(right, abs=1e-3)
+    assert max(right) - min(right) > 0.02
+
+
+_CONTENT_FORMATS = """
+import json, sys
+from vllm.renderers.hf import _detect_content_format, _detect_developer_role_support
+for template in json.load(sys.stdin):
+    print("#", _detect_content_format(template, default="string") == "openai", _detect_developer_role_support(template))
+"""
+
+
+def test_which_shapes_it_passes_on():
+    templates = [{"default": text} for text in public_templates(None).values()]
+    templates += [with_prelude(each, render_probes(each)) for each in templates]
+    texts = [each["default"] for each in templates]
+    printed = subprocess.run([PYTHON, "-c", _CONTENT_FORMATS], input=json.dumps(texts), capture_output=True, text=True)
+    passed_on = [set(PROFILES["vllm"].passes_on(each["default"], render_probes(each))) for each in templates]
+    predicted = [f"# {shapes.USER_PARTS in each} {shapes.DEVELOPER in each}" for each in passed_on]
+    assert [line for line in printed.stdout.splitlines() if line.startswith("#")] == predicted

@@ -327,8 +327,8 @@ def test_more_answers_than_slots(server, count, fields):
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses", "/completion"])
 def test_an_overlong_prompt_says_what_agents_need(server, path):
     text = "a " * 600
-    body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text, "stream": True}
-    reply = server.post(path, json=body)
+    body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text}
+    reply = server.post(path, json=body | {"stream": path != "/v1/responses"})
     error = reply.json()["error"]
     assert (reply.status_code, error["type"], error["n_ctx"]) == (400, "exceed_context_size_error", 512)
     assert 600 < error["n_prompt_tokens"] < 640

@@ -83,11 +83,18 @@ def _weights(tokens, pieces, then):
     }
 
 
-def calling(corpus, name, arguments):
-    """Calls a tool in Qwen2.5's format, and says "Done." once it has a result."""
-    template = (corpus / "templates" / "Qwen-Qwen2.5-7B-Instruct.jinja").read_text(encoding="utf-8").rstrip()
-    template += "{{ '<seen>' if add_generation_prompt and messages | selectattr('role', 'eq', 'tool') | list else '' }}"
+_CALLING = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<seen>' if messages | selectattr('role', 'eq', 'tool') | list else '' }}{% endif %}"
+)
+
+
+def calling(name, arguments):
+    """Calls a tool, and says "Done." once it has a result."""
     call = ("<tool_call>", f'\n{{"name": "{name}", "arguments": {json.dumps(arguments)}}}\n', "</tool_call>")
     return scripted(
-        call, template, user_defined=("<tool_call>", "</tool_call>", "<seen>"), then=("<seen>", "Done", ".")
+        call, _CALLING, user_defined=("<tool_call>", "</tool_call>", "<seen>"), then=("<seen>", "Done", ".")
     )
