@@ -44,7 +44,11 @@ def tally(findings: Iterable[Finding], skipped: Iterable[Skipped]) -> str:
     if any(each.check == "all" for each in skipped):
         return "skipped"
     counts = Counter(finding.severity for finding in findings)
-    return ", ".join(counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]) or "ok"
+    # Most chat templates get a note, which alone is nothing wrong.
+    is_ok = not (counts["error"] or counts["warning"])
+    return ", ".join(
+        ["ok"] * is_ok + [counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
+    )
 
 
 def repair_advice(findings: Sequence[Finding], command: str) -> Iterator[str]:

@@ -221,12 +221,12 @@ class TestHistory:
         is_recent = "not messages[loop.index:] | selectattr('role', 'eq', 'user') | list"
         shown = f"m.reasoning_content and enable_thinking is not false and ({keeps} or {is_recent})"
         found = self.finding(bench, template(f"{{{{ m.reasoning_content if {shown} }}}}{CONTENT}"))
-        assert (found.severity, "from after an earlier user message on" in found.evidence) == ("note", True)
+        assert (found.severity, "prompt after the earlier user message" in found.evidence) == ("note", True)
         assert (switch or "has no switch") in found.cure
 
     def test_a_system_message_that_moves(self, bench):
         moved = "{{ messages[0].content if loop.last and loop.length > 1 and messages[0].content is string }}"
-        assert "from after the system message on" in self.finding(bench, template(moved + CONTENT)).evidence
+        assert "prompt after the system message" in self.finding(bench, template(moved + CONTENT)).evidence
 
     def test_a_generation_prompt_that_opens_the_reasoning_is_none(self, bench):
         assert self.finding(bench, turns("<|im_start|>" + CONTENT + "<|im_end|>", "<|im_start|><think>")) is None

@@ -32,7 +32,7 @@ TEMPLATE_REWRITES_HISTORY = Rule("""template-rewrites-history: A chat's prompt i
 ABOUT_AGENTS = (TEMPLATE_REFUSES, TEMPLATE_DROPS, TEMPLATE_IGNORES_TOOLS, TEMPLATE_REWRITES_HISTORY)
 
 # Where a prompt is, by the last of these texts that it has had.
-_PLACES = {chats.SYSTEM: "after the system message", probes.QUESTION: "after an earlier user message"}
+_PLACES = {chats.SYSTEM: "after the system message", probes.QUESTION: "after the earlier user message"}
 
 
 def agent_problems(model: ResolvedModel, profile: Profile) -> Iterator[Problem]:
@@ -91,7 +91,7 @@ def _rewritten_history(rendering: Rendering) -> Iterator[Problem]:
     kept = common_start(rewrite.earlier, rewrite.later)
     place = next((place for text, place in reversed(_PLACES.items()) if text in kept), "before the first user message")
     earlier, later = around_difference(*map(_with_variable_names, (rewrite.earlier, rewrite.later)))
-    evidence = f"in {rewrite.chat}, the last two messages change the prompt from {place} on: {earlier} becomes {later}"
+    evidence = f"in {rewrite.chat}, adding the last two messages changes the prompt {place}: {earlier} becomes {later}"
     advice = "the template has no switch for this, and the model may have been trained on it, so it is left as it is"
     if rewrite.switch:
         advice = f'the template has a switch for this: send "chat_template_kwargs": {json.dumps(rewrite.switch)}'

@@ -6,11 +6,12 @@ It runs in the worker process, and like worker.py it imports nothing from endmar
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, cached_property, wraps
 from typing import Any
 
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Call, Const, Filter, For, Getattr, Getitem, Impossible, Macro, Name, Node, Slice
+from jinja2.lexer import Lexer
+from jinja2.nodes import Assign, Call, Const, Filter, For, Getattr, Getitem, Impossible, Macro, Name, Node, Slice
 from jinja2.runtime import Context, LoopContext, Undefined
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import missing
@@ -47,6 +48,7 @@ class _RecordingTable(dict[str, Any]):
     def __init__(self, known: dict[str, Any], kind: str, record: Callable[[str, str], None]) -> None:
         super().__init__(known)
         self._kind, self._record = kind, record
+        self._recording = cache(self._recording_calls_of)  # Each rendering looks up every filter again.
 
     def __missing__(self, name: str) -> Callable[..., Any]:
         def unknown(*_: Any, **__: Any) -> Any:
@@ -55,8 +57,9 @@ class _RecordingTable(dict[str, Any]):
         return unknown
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        function = super().__getitem__(name)
+        return self._recording(name, super().__getitem__(name))
 
+    def _recording_calls_of(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def recorded(*arguments: Any, **options: Any) -> Any:
             self._record(self._kind, name)
@@ -66,6 +69,14 @@ class _RecordingTable(dict[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name]
+
+
+class _RecordingLexer(Lexer):
+    """Keeps the tokens of the last template, as lexing it again would add a tenth to the cost of all renderings."""
+
+    def tokeniter(self, *arguments: Any, **options: Any) -> Iterator[tuple[int, str, str]]:
+        self.tokens = list(super().tokeniter(*arguments, **options))
+        return iter(self.tokens)
 
 
 class _RecordingContext(Context):
@@ -87,9 +98,13 @@ def _spelled(node: Any) -> str:
 
 def _content_loops(root: Node) -> Iterator[str]:
     """The loops over a message's content: directly, by a variable of that name, or by a macro's parameter."""
-    nodes = list(root.find_all((For, Macro, Call)))
+    nodes = list(root.find_all((For, Macro, Call, Assign)))
     loops = [node for node in nodes if isinstance(node, For)]
-    contents = {f"{loop.target.name}.content" for loop in loops if isinstance(loop.target, Name)}
+    chats = {"messages"}
+    for assignment in (node for node in nodes if isinstance(node, Assign)):
+        if _spelled(assignment.node) in chats and isinstance(assignment.target, Name):
+            chats.add(assignment.target.name)
+    contents = {f"{_spelled(loop.target)}.content" for loop in loops if _spelled(loop.iter) in chats}
     in_macros = set()
     for macro in (node for node in nodes if isinstance(node, Macro)):
         calls = (node for node in nodes if isinstance(node, Call) and _spelled(node.node) == macro.name)
@@ -119,12 +134,16 @@ class RecordingEnvironment(SandboxedEnvironment):
         self.filters = _RecordingTable(self.filters | filters, "filter", self._record)
         self.tests = _RecordingTable(self.tests, "test", self._record)
 
+    @cached_property
+    def lexer(self) -> _RecordingLexer:
+        return _RecordingLexer(self)
+
     def compiled(self, text: str) -> Any:
         self.content_loops.update(_content_loops(root := self.parse(text)))
         self._is_compiling = True
         template = self.from_string(root)
         self._is_compiling = False
-        self._record_syntax(text)
+        self._record_syntax()
         return template
 
     @contextmanager
@@ -143,9 +162,9 @@ class RecordingEnvironment(SandboxedEnvironment):
             raise Impossible  # Prevent constant folding, which would record a branch that may never be taken.
         self.reached.add((kind, name))
 
-    def _record_syntax(self, template: str) -> None:
+    def _record_syntax(self) -> None:
         previous = ""
-        for _, kind, text in self.lex(template):
+        for _, kind, text in self.lexer.tokens:
             if kind == "raw_begin" or (previous == "block_begin" and kind == "name" and not text.startswith("end")):
                 self.syntax_used.add(("statement", "raw" if kind == "raw_begin" else text))
             elif kind == "string" and "\\" in text:
