@@ -1,7 +1,8 @@
-"""`endmark serve` beside the very engine that it calls, taking turns."""
+"""`endmark serve` beside the very engine that it calls, taking turns. Name routes to measure only those."""
 
 import re
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -43,9 +44,12 @@ def streamed(server, path, **fields):
     return times[0] - start, (len(times) - 1) / (times[-1] - times[0])
 
 
-def generating(engine, server, path):
-    ways = {"pass through": {}, "by ids": BY_IDS} if path in list(DIALECTS)[:3] else {"by ids": {}}
-    measures = [partial(streamed, engine, path), *(partial(streamed, server, path, **own) for own in ways.values())]
+def generating(engine, server, reasoning_server, path):
+    ways = {"pass through": partial(streamed, server, path)} if path in list(DIALECTS)[:3] else {}
+    ways["by ids"] = partial(streamed, server, path, **BY_IDS if ways else {})
+    if path == "/v1/chat/completions":
+        ways["stop strings on the answer"] = partial(streamed, reasoning_server, path, stop=["never said"])
+    measures = [partial(streamed, engine, path), *ways.values()]
     measures[0]()  # Puts the prompt into the engine's cache.
     results = in_turns(SECONDS_A_MEASURE * len(measures), *measures)
     speeds = [{number: speed for number, (_, speed) in each.items()} for each in results]
@@ -81,9 +85,17 @@ if __name__ == "__main__":
     # SmolLM2 has no tokens for filling in the middle, and any will do for timing.
     keys = {key: (token, GGUFValueType.UINT32) for key, token in FIM.items()}
     model = cached("smol-infill", lambda target: rewrite(converted(SMOL), target, add=keys))
-    with llama_server(model, "-np", 1) as engine, endmark_server(model, "--upstream", engine.url) as server:
-        for path in DIALECTS:
-            generating(engine, server, path)
+    thinks = {"tokenizer.chat_template": lambda template: template + "{# </think> #}"}
+    reasoning_model = cached("smol-reasoning", lambda target: rewrite(converted(SMOL, "q8_0"), target, thinks))
+    with (
+        llama_server(model, "-np", 1) as engine,
+        endmark_server(model, "--upstream", engine.url) as server,
+        endmark_server(reasoning_model, "--upstream", engine.url) as reasoning_server,
+    ):
+        for path in sys.argv[1:] or DIALECTS:
+            generating(engine, server, reasoning_server, path)
+    if sys.argv[1:]:
+        sys.exit()
     with (
         llama_server(converted(MINILM), "--embeddings") as engine,
         endmark_server(converted(MINILM), "--upstream", engine.url) as server,

@@ -13,6 +13,7 @@ from support.command import run, run_json
 from support.folders import CONFIG, never_stopping_folder
 from support.headers import Model, chatml, healthy_chat, never_stops
 from support.hub import Hub
+from support.ollama import write_ollama_model
 from support.retrievers import bert, qwen3_embedding
 from support.sources import write_source
 from support.templates import HARMONY, REFUSES_LATE_SYSTEM
@@ -63,7 +64,7 @@ def rules(model, **options):
 
 class TestSymptoms:
     def test_each_row_has_a_test(self):
-        assert len(ROWS.keys() - FAULTS.keys()) == 6
+        assert len(ROWS.keys() - FAULTS.keys()) == 7
 
     @pytest.mark.parametrize("symptom", FAULTS)
     def test_a_repair(self, tmp_path, symptom):
@@ -214,3 +215,9 @@ def test_an_app_stands_for_its_engine(bench, app):
 def test_lm_studio_runs_a_folder_in_mlx(tmp_path):
     (report,) = run_json("check", never_stopping_folder(tmp_path), "--engine", "lmstudio")["models"]
     assert [each["engines"][0] for each in report["findings"] if each["severity"] == "error"] == ["mlx-lm"]
+
+
+def test_it_answers_nonsense_in_ollama(tmp_path):
+    write_ollama_model(tmp_path / "store", "my-model", healthy_chat())
+    assert statuses("It answers nonsense in Ollama", tmp_path, env={"OLLAMA_MODELS": str(tmp_path / "store")}) == [0]
+    assert "<|im_start|>user" in (tmp_path / "fixed.Modelfile").read_text()
