@@ -14,7 +14,7 @@ from support.engines import endmark_server, free_port, llama_cpp, running
 from support.ollama import write_ollama_model
 from support.scripted import TYPES, scripted
 from support.sessions import in_session
-from support.templates import DROPS_LATE_SYSTEM
+from support.templates import DROPS_LATE_SYSTEM, REFUSES_LATE_SYSTEM
 from support.warm import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -91,6 +91,11 @@ def test_a_template_that_would_drop_a_message_is_made_lenient_unasked():
     messages = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "Mind it."}, *HELLO]
     with serving(scripted(template=DROPS_LATE_SYSTEM), "-c", 256) as server:
         assert "Mind it." in server.post("/apply-template", json={"messages": messages}).json()["prompt"]
+
+
+def test_a_template_that_would_refuse_a_message_is_named_in_the_log():
+    with serving(scripted(template=REFUSES_LATE_SYSTEM), "-c", 256) as server:
+        assert "an agent's requests may fail without --lenient: the chat template raises on" in server.log()
 
 
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])

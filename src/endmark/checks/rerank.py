@@ -100,7 +100,10 @@ def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:
         yield from (_prompt(model, comparison, difference) for difference in comparison.of("rerank.prompt"))
     elif comparison.of("rerank.prompt", "missing"):
         evidence = "the model says yes or no to a fixed prompt, which the engine gives it only with --chat-template"
-        advice = Advice("for the score template and the flags, run ", Command("fix", "--engine", comparison.engine))
+        # With -o, `fix` would write a model instead of printing flags.
+        advice = Advice(
+            Command("fix", "MODEL", "--engine", comparison.engine), " prints the score template and the flags"
+        )
         yield warning(RERANK_PROMPT_MISSING, "without launch flags, scores will be wrong", evidence, advice)
     if model.needed.pair == ("A", "B") and comparison.applied.pair and comparison.applied.origin is not Origin.HF_FILES:
         evidence = f"{keys.RERANK_PROMPT} is absent, and no token separates the query from the document"

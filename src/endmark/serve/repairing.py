@@ -12,6 +12,7 @@ from endmark.backends.launching import StartableBackend
 from endmark.checks.catalogue import ABOUT_IDS, ABOUT_TEMPLATES
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve, resolve_patched
+from endmark.checks.template.agents import TEMPLATE_REFUSES
 from endmark.engines.registry import DEFAULT, PROFILES
 from endmark.errors import WriteError, WrongResults, reason
 from endmark.formats.gguf import keys
@@ -81,9 +82,11 @@ def loses_messages(model: LocatedModel) -> bool:
 
 def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:
     """The server corrects BOS, EOS and stop tokens itself, but relies on the engine's chat template and tokenizer."""
-    for error in diagnose(resolved, [profile]).errors if resolved.generates else ():
-        if error.rule in ABOUT_IDS | ABOUT_TEMPLATES:
-            _log.warning("serving does not fix error[%s]: %s", error.rule, printable(error.evidence))
+    for found in diagnose(resolved, [profile]).findings if resolved.generates else ():
+        if found.severity == "error" and found.rule in ABOUT_IDS | ABOUT_TEMPLATES:
+            _log.warning("serving does not fix error[%s]: %s", found.rule, printable(found.evidence))
+        elif found.rule == TEMPLATE_REFUSES.id and not resolved.lenient:
+            _log.info("%s without --lenient: %s", found.summary, printable(found.evidence))
 
 
 def _is_for_the_engine(patch: Patch, resolved: ResolvedModel) -> bool:

@@ -186,6 +186,8 @@ class TestLenient:
     def test_an_earlier_releases_prelude_is_replaced(self, bench, text):
         earlier = (Path(__file__).parents[2] / "data" / "lenient-prelude-c537558.jinja").read_text()
         assert lenient(bench, earlier + text) == lenient(bench, text) != text
+        pin = '{% set eos_token = "<|im_end|>" %}\n'
+        assert lenient(bench, pin + earlier + text) == lenient(bench, pin + text)
 
 
 @pytest.mark.parametrize(

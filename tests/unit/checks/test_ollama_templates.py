@@ -83,10 +83,18 @@ def test_a_go_template_that_loses_tools(package):
     assert (package(healthy_chat(), template=whole), package(without_tools(), template=GO)) == ({}, {})
 
 
-def test_a_template_that_go_cannot_follow_is_not_written(bench, package):
-    assert package(healthy_chat(template=chatml(body="{{ loop.index }}" + CONTENT))) == MISSING
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("{{ loop.index }}" + CONTENT, "for the chat [system, user, assistant, user]"),
+        ("{{ 'Later: ' if loop.index > 4 }}" + CONTENT, "for the chat [user, assistant, user, assistant, user]"),
+        (CONTENT * 2, "the GGUF's template does not write each message of [user] exactly once"),
+    ],
+)
+def test_a_template_that_go_cannot_follow_is_not_written(bench, package, body, cause):
+    assert package(healthy_chat(template=chatml(body=body))) == MISSING
     result = run("fix", "ollama:m", "-o", bench.folder / "out.gguf")
-    assert (result.returncode, "cannot write the TEMPLATE, because for the chat" in result.stdout) == (1, True)
+    assert (result.returncode, f"cannot write the TEMPLATE, because {cause}" in result.stdout) == (1, True)
     assert "TEMPLATE" not in (bench.folder / "out.Modelfile").read_text()
 
 

@@ -55,12 +55,13 @@ def with_tokens(template: GoTemplate, bos: str, eos: str, adds_bos: bool) -> str
 
 def _texts_between_messages(rendering: Rendering) -> dict[str, str] | str:
     def split(chat: str, *messages: str) -> list[str]:
-        found = re.fullmatch("(.*?)".join(("", *messages, "")), rendering.chats.get(chat, ""), re.DOTALL)
-        return list(found.groups()) if found else []
+        """Empty unless the chat's prompt has each message exactly once, in this order."""
+        texts = re.split(f"({'|'.join(messages)})", rendering.chats.get(chat, ""))
+        return texts[::2] if tuple(texts[1::2]) == messages else []
 
     alone, turns = split(ONE_TURN, QUESTION), split(TWO_TURNS, QUESTION, ANSWER, FOLLOW_UP)
     if not (alone and turns):
-        return f"the GGUF's template does not render the chat {TWO_TURNS if alone else ONE_TURN}"
+        return f"the GGUF's template does not write each message of {TWO_TURNS if alone else ONE_TURN} exactly once"
     # For a template without a system role, llama-server puts the system message before the user's, in this way.
     system = split(WITH_SYSTEM, SYSTEM, QUESTION) or [alone[0], "\n"]
     return {

@@ -18,10 +18,12 @@ from endmark.formats.template.probes import (
 
 SYSTEM = "Speak as a birdwatcher"
 REMINDER = "Keep to birds from now on"
+_LAST_QUESTION = "How fast can they fly"
 
 ONE_TURN = "[user]"
 WITH_SYSTEM = "[system, user]"
 TWO_TURNS = "[user, assistant, user]"
+THREE_TURNS = "[user, assistant, user, assistant, user]"
 SEVERAL_TURNS = "[system, user, assistant, user]"
 LATE_SYSTEM = "[user, assistant, system, user]"
 SECOND_SYSTEM = "[system, user, assistant, system, user]"
@@ -31,7 +33,7 @@ TOOL_RESULT = "[user, tool call, result]"
 # Every client sends these, and llama-server renders the like of them as it starts.
 BASIC = (ONE_TURN, WITH_SYSTEM, SEVERAL_TURNS)
 # Ollama renders these with a Go template just as it was written.
-PLAIN = (*BASIC, TWO_TURNS)
+PLAIN = (*BASIC, TWO_TURNS, THREE_TURNS)
 # Agent frameworks send these, though few models were trained on them.
 AGENT_CHATS = (LATE_SYSTEM, SECOND_SYSTEM, TWO_USERS)
 
@@ -64,6 +66,7 @@ def chats() -> list[dict[str, Any]]:
         chat(WITH_SYSTEM, system, question),
         continued(chat(SEVERAL_TURNS, system, question, answer, follow_up), after=QUESTION),
         chat(TWO_TURNS, question, answer, follow_up),
+        chat(THREE_TURNS, question, answer, follow_up, answer, question | {"content": _LAST_QUESTION}),
         chat("[user, assistant] to train on", question, answer, prompt=False),
         chat("messages with blanks around them", *with_whitespace),
         chat("[user] with reasoning on", question, **dict.fromkeys(_SWITCHES, True), reasoning_effort="high"),

@@ -29,12 +29,7 @@ def is_more_lenient(before: Rendering, after: Rendering) -> bool:
 
 def without_prelude(templates: Mapping[str, str]) -> dict[str, str]:
     """Every release's prelude has the same first words and the same last line."""
-
-    def original(text: str) -> str:
-        found = prelude.WHOLE.match(text)
-        return text[found.end() :] if found else text
-
-    return {name: original(text) for name, text in templates.items()}
+    return {name: prelude.WHOLE.sub(r"\1", text) for name, text in templates.items()}
 
 
 def with_prelude(templates: Mapping[str, str], rendering: Rendering) -> dict[str, str]:

@@ -10,7 +10,10 @@ import re
 TITLE = "{#- endmark: rebuild the messages that agents send, as far as this template needs -#}\n"
 NEXT = "{%- set messages = emk.out -%}\n"
 END = "{%- set messages = emk.out %}\n"
-WHOLE = re.compile(r"\{#- endmark:.*?\{%- set messages = emk\.out %\}\r?\n", re.DOTALL)
+# The repair of a folder may have put lines that set `bos_token` or `eos_token` before it.
+WHOLE = re.compile(
+    r"\A((?:\{% set \w+_token = [^\n]*\n)*+)\{#- endmark:.*?\{%- set messages = emk\.out %\}\r?\n", re.DOTALL
+)
 
 SHAPES = """{%- set emk = namespace(out=[]) -%}
 {%- for emk_m in messages -%}
