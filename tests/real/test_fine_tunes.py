@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import endmark
 from endmark.models import converter
-from support.bench import found
+from support.bench import found, without_agent_notes
 from support.command import run, run_json
 from support.engines import llama_cpp
 from support.headers import chatml
@@ -63,7 +63,7 @@ def test_a_lora_with_frozen_embeddings_fails_in_transformers_and_in_llama_cpp(tm
 
 def test_a_healthy_adapter_without_a_tokenizer_passes_and_shows_its_answers(tmp_path):
     get_peft_model(model_of(SMOL, layers=30), lora()).save_pretrained(tmp_path)
-    assert endmark.check(tmp_path).findings == ()
+    assert without_agent_notes(endmark.check(tmp_path)) == ()
     result = run("verify", tmp_path, "--max-tokens", 40)
     assert (result.returncode, "Paris" in result.stdout, result.stderr) == (0, True, "")
 
@@ -87,7 +87,7 @@ def test_a_tokenizer_that_saving_has_changed_is_restored_with_its_added_tokens(t
 
     repair = endmark.fix(saved, source=SMOL, output=tmp_path / "fixed")
     assert "trained with the tokenizer that it saved" in repair.before.findings[0].evidence
-    assert (repair.after.findings, endmark.check(tmp_path / "fixed").findings) == ((), ())
+    assert without_agent_notes(repair.after) == without_agent_notes(endmark.check(tmp_path / "fixed")) == ()
     assert AutoTokenizer.from_pretrained(tmp_path / "fixed").encode(NUMBERS) == original.encode(NUMBERS).ids
 
 
@@ -97,7 +97,7 @@ def test_a_garbled_tokenizer_is_restored(tmp_path):
     named = {"tokenizer_class": "LlamaTokenizer"}
     folder = editable_copy(SMOL, tmp_path / "model", tokenizer=changes, tokenizer_config=named)
     repair = endmark.fix(folder, source=SMOL, output=tmp_path / "fixed")
-    assert (found(repair.before, "error"), repair.after.findings) == ({"source-tokenizer": "error"}, ())
+    assert (found(repair.before, "error"), without_agent_notes(repair.after)) == ({"source-tokenizer": "error"}, ())
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "fixed")
     assert tokenizer.decode(tokenizer.encode("two words")) == "two words"
 

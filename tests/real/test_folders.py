@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import endmark
 from support import real_models
+from support.bench import without_agent_notes
 from support.command import run
 from support.engines import llama_server
 from support.headers import read_values
@@ -46,7 +47,7 @@ def test_transformers_runs_on_before_the_repair_and_stops_after_it(tmp_path, fau
 
 def test_a_repaired_folder_converts_to_a_healthy_file(tmp_path):
     fixed = endmark.fix(never_stopping_folder(tmp_path / "model"), output=tmp_path / "fixed")
-    assert not [finding for finding in fixed.after.findings if "llama.cpp" in finding.engines]
+    assert not [finding for finding in without_agent_notes(fixed.after) if "llama.cpp" in finding.engines]
     # In Q8_0 the processor's rounding decides whether the model adds a second sentence.
     model = convert(fixed.output, tmp_path / "fixed.gguf", "--outtype", "f32")
     assert (endmark.check(model, source=fixed.output).ok, answer(model)) == (True, "The capital of France is Paris.")

@@ -85,8 +85,8 @@ def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:
     for found in diagnose(resolved, [profile]).findings if resolved.generates else ():
         if found.severity == "error" and found.rule in ABOUT_IDS | ABOUT_TEMPLATES:
             _log.warning("serving does not fix error[%s]: %s", found.rule, printable(found.evidence))
-        elif found.rule == TEMPLATE_REFUSES.id and not resolved.lenient:
-            _log.info("%s without --lenient: %s", found.summary, printable(found.evidence))
+        elif found.rule == TEMPLATE_REFUSES.id and profile in found.engines and not resolved.lenient:
+            _log.info("an agent's requests may fail without --lenient: %s", printable(found.evidence))
 
 
 def _is_for_the_engine(patch: Patch, resolved: ResolvedModel) -> bool:
