@@ -17,6 +17,7 @@ from endmark.cli.report import terminal
 from endmark.cli.verify import add_max_tokens, answer_lines, outcomes_of
 from endmark.engines.registry import PROFILES, checked_engines
 from endmark.errors import EndmarkError, InPlaceRefused, NotAModel, UsageError
+from endmark.locate import ollama
 from endmark.locate.fix_options import FixOptions
 from endmark.locate.loader import Loader
 from endmark.locate.location import Location
@@ -118,8 +119,9 @@ def _advising_a_copy(model: str, arguments: Namespace) -> Iterator[None]:
 
 def _print(repair: Repair, arguments: Namespace) -> None:
     undo = advice.commands(arguments).command("undo", str(repair.output)) if arguments.in_place else None
-    # What is still to do is done to the result.
-    result = str(repair.output or repair.before.model)
+    # What is still to do is done to the result, but that lacks an Ollama model's manifest.
+    is_in_ollama = repair.before.model.startswith(ollama.PREFIX)
+    result = str(repair.before.model if is_in_ollama else repair.output or repair.before.model)
     repair = replace(repair, after=with_whole_commands(repair.after, advice.commands(arguments), result))
     print_lines(terminal.repair_lines(repair, undo, advice.commands(arguments).command("check", result)))
     for engine, flags in repair.launch_flags.items():

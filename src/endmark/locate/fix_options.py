@@ -45,7 +45,9 @@ def template_patches(fix_options: FixOptions, loaded: LoadedModel, metadata: Met
         path = Path(name := os.fspath(fix_options.template))
         if path.suffix == ".json":
             raise UsageError(f"{name}: --template takes a Jinja file; for a source's files, use --template source")
-        if not (text := read_text(Folder(path.parent), path.name)):
+        if (text := read_text(Folder(path.parent), path.name)) is None and name == OWN_TEMPLATE:
+            raise UsageError(f"--template {OWN_TEMPLATE} is for a model in Ollama; name it as ollama:NAME")
+        if not text:
             raise UsageError(f"{name}: {'no such file' if text is None else 'the template is empty'}")
         templates = {"default": text}
     rendering = render_probes(templates)

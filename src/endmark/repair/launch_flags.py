@@ -73,7 +73,8 @@ def _flags(before: ResolvedModel, after: ResolvedModel, patches: Sequence[Patch]
         )
     template = after.metadata.text(keys.CHAT_TEMPLATE)
     if template != before.metadata.text(keys.CHAT_TEMPLATE) and (profile.overrides_keys or before.is_hf_folder):
-        if profile.template_flag is None:
+        # The one file would take the place of the template for tools too.
+        if profile.template_flag is None or "tool_use" in after.metadata.chat_templates:
             return []
         flags += [profile.template_flag, str(_cached("chat_template.jinja", template.encode()))]
     return flags

@@ -223,12 +223,12 @@ class TestHistory:
         is_recent = "not messages[loop.index:] | selectattr('role', 'eq', 'user') | list"
         shown = f"m.reasoning_content and enable_thinking is not false and ({keeps} or {is_recent})"
         found = self.finding(bench, template(f"{{{{ m.reasoning_content if {shown} }}}}{CONTENT}"))
-        assert (found.severity, "prompt after the earlier user message" in found.evidence) == ("note", True)
+        assert (found.severity, "prompt changes after the earlier user message" in found.evidence) == ("note", True)
         assert (switch or "has no switch") in found.cure
 
     def test_a_system_message_that_moves(self, bench):
         moved = "{{ messages[0].content if loop.last and loop.length > 1 and messages[0].content is string }}"
-        assert "prompt after the system message" in self.finding(bench, template(moved + CONTENT)).evidence
+        assert "prompt changes after the system message" in self.finding(bench, template(moved + CONTENT)).evidence
 
     def test_a_generation_prompt_that_opens_the_reasoning_is_none(self, bench):
         assert self.finding(bench, turns("<|im_start|>" + CONTENT + "<|im_end|>", "<|im_start|><think>")) is None
@@ -239,3 +239,13 @@ def test_lm_studios_jinja_is_listed_as_not_checked(bench):
     for command in "check", "fix":
         assert "skipped[lmstudio] LM Studio renders" in run(command, model, "--engine", "lmstudio").stdout
     assert "lmstudio" not in run("check", model).stdout + run("check", model, "--engine", "jan").stdout
+
+
+def test_no_launch_flag_takes_the_place_of_a_template_for_tools(bench, monkeypatch):
+    monkeypatch.setenv("ENDMARK_CACHE", str(bench.folder / "cache"))
+    named = [{"name": name, "template": template(lead=KNOWN_ROLES)} for name in ("default", "tool_use")]
+    one, both = (
+        endmark.fix(bench.source(healthy_chat(), chat_template=each, eos_token="<|im_end|>"), lenient=True)
+        for each in (named[:1], named)
+    )
+    assert ("vllm" in one.launch_flags, bool(both.edits), both.launch_flags) == (True, True, {})

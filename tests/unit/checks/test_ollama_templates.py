@@ -139,6 +139,13 @@ def test_a_chosen_template_becomes_the_modelfiles_too(bench, package):
 def test_a_system_layer_that_displaces_the_templates_own(package):
     assert package(without_tools(DEFAULT_SYSTEM), config=LATER, system="I am Smol.") == {}
     assert package(without_tools(DEFAULT_SYSTEM), config=LATER, system="Other.") == {"template-differs": "warning"}
+    assert endmark.check("ollama:m").findings[0].cure == "if that is not on purpose, leave SYSTEM out"
+
+
+def test_advice_after_a_repair_names_the_model_in_ollama(bench, package):
+    package(without_tools(DEFAULT_SYSTEM), template=GO)
+    assert "endmark fix ollama:m --template gguf" in run("fix", "ollama:m", "-o", bench.folder / "out.gguf").stdout
+    assert "name it as ollama:NAME" in run("fix", bench.folder / "out.gguf", "--template", "gguf").stderr
 
 
 def test_stop_parameters_before_the_answer(bench, package):

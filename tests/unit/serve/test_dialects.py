@@ -191,3 +191,18 @@ def test_a_stop_string_in_vllms_stream(size):
         "!\n",
     )
     assert reply["usage"]["completion_tokens"] == 2 + text.rindex("\n") // size
+
+
+@pytest.mark.parametrize("request_with", [lambda m: Responses(input=[m]), lambda m: Messages(messages=[m])])
+def test_an_unknown_role_is_refused_and_not_left_to_the_template(request_with):
+    with pytest.raises(ValueError, match="'system', 'developer', 'user'"):
+        request_with({"role": "User", "content": "Hello"})
+
+
+def test_empty_input():
+    empty = {"type": "document", "source": {"type": "text", "data": ""}}
+    assert Messages(messages=[{"role": "user", "content": [empty]}]).as_chat().messages == [
+        {"role": "user", "content": ""}
+    ]
+    with pytest.raises(RequestError, match="input has no message"):
+        Responses(input=[]).as_chat()

@@ -59,7 +59,8 @@ def agent_problems(model: ResolvedModel, profile: Profile) -> Iterator[Problem]:
 def _lost_messages(losses: Mapping[str, Loss]) -> Iterator[Problem]:
     """Engines that lose the same messages share a finding."""
     if refused := {name: loss.error for name, loss in losses.items() if loss.error is not None}:
-        evidence = f"the chat template raises on {listed(refused)}: {excerpt(next(iter(refused.values())), 120)}"
+        errors = "; ".join(excerpt(error, 120) for error in list(dict.fromkeys(refused.values()))[:3])
+        evidence = f"the chat template raises on {listed(refused)}: {errors}"
         yield note(TEMPLATE_REFUSES, "an agent's requests may fail", evidence, topic=evidence)
     if verbs := dict.fromkeys(loss.verb for loss in losses.values() if loss.error is None):
         said = (f"{verb} {listed(name for name, loss in losses.items() if loss.verb == verb)}" for verb in verbs)
@@ -77,7 +78,7 @@ def lost_tool_parts(rendering: Rendering) -> list[str]:
 def _ignored_tools(rendering: Rendering) -> Iterator[Problem]:
     if lost := lost_tool_parts(rendering):
         error = rendering.refusals.get(chats.TOOL_RESULT)
-        evidence = f"the chat template does not write {listed(lost)}"
+        evidence = f"the chat template does not put {listed(lost)} into the prompt"
         evidence += "" if error is None else f", and raises on {chats.TOOL_RESULT}: {excerpt(error, 120)}"
         advice = Advice(
             "if the model was trained on tools, give it that template: ", Command("fix", "--template", "FILE")
@@ -91,7 +92,7 @@ def _rewritten_history(rendering: Rendering) -> Iterator[Problem]:
     kept = common_start(rewrite.earlier, rewrite.later)
     place = next((place for text, place in reversed(_PLACES.items()) if text in kept), "before the first user message")
     earlier, later = around_difference(*map(_with_variable_names, (rewrite.earlier, rewrite.later)))
-    evidence = f"in {rewrite.chat}, adding the last two messages changes the prompt {place}: {earlier} becomes {later}"
+    evidence = f"once a chat has grown to {rewrite.chat}, its prompt changes {place}: {earlier} becomes {later}"
     advice = "the template has no switch for this, and the model may have been trained on it, so it is left as it is"
     if rewrite.switch:
         advice = f'the template has a switch for this: send "chat_template_kwargs": {json.dumps(rewrite.switch)}'

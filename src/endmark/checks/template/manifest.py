@@ -31,10 +31,12 @@ def explain_manifest(model: ResolvedModel, comparison: Comparison) -> Iterator[P
     if defects:
         return
     if differences := differences_between(_as_reference(model), applied):
-        advice = Advice(
-            "if it was not changed on purpose, leave SYSTEM out of the Modelfile, or run ", _FOLLOW_THE_GGUF
-        )
-        yield renders_differently(differences, "Ollama", "the GGUF's template", advice)
+        advice = Advice("if the Modelfile's TEMPLATE was not chosen on purpose: ", _FOLLOW_THE_GGUF)
+        problem = renders_differently(differences, "Ollama", "the GGUF's template", advice)
+        if model.manifest and model.manifest.system and {each.chat for each in differences} == {chats.ONE_TURN}:
+            summary = "the Modelfile's SYSTEM will replace the model's default system message"
+            problem = replace(problem, summary=summary, advice="if that is not on purpose, leave SYSTEM out")
+        yield problem
     if applied and applied.is_from_manifest:
         yield from _lost_tools(model, applied, comparison.engine)
 

@@ -12,6 +12,8 @@ import orjson
 from endmark.backends.client import Json
 from endmark.backends.errors import EngineError
 
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+"""A chat template may silently leave out a message of any other."""
 BlockKind = Literal["reasoning", "text", "call"]
 
 

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
 from endmark.serve.generate.dialects.content_blocks import chat_parts, left_out
-from endmark.serve.generate.dialects.dialect import named_tool, tool_call, tool_fields
+from endmark.serve.generate.dialects.dialect import Role, named_tool, tool_call, tool_fields
 from endmark.serve.requests import Chat, ExtensibleBody, History, Items
 
 # Claude Code starts each prompt with a hash that changes with every request, which would defeat the prompt cache.
@@ -42,7 +42,7 @@ class OutputConfig(TypedDict, total=False):
 
 
 class Message(TypedDict):
-    role: str
+    role: Role
     content: str | Items[Content]
     output_config: NotRequired[OutputConfig | None]
 
@@ -133,7 +133,7 @@ def _chat_messages(message: Message, takes_images: bool) -> Iterator[Json]:
             case _:
                 said.append(block)
     filled = {"content": chat_parts(said, takes_images), "tool_calls": calls, "reasoning_content": reasoning}
-    if any(filled.values()):
+    if said or any(filled.values()):
         yield {"role": message["role"], "content": ""} | {name: value for name, value in filled.items() if value}
 
 

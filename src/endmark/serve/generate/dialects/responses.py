@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from endmark.backends.client import Json
 from endmark.backends.errors import RequestError
-from endmark.serve.generate.dialects.dialect import tool_call
+from endmark.serve.generate.dialects.dialect import Role, tool_call
 from endmark.serve.generate.dialects.responses_tools import CUSTOM_INPUT, Functions, ResponsesTool
 from endmark.serve.requests import Chat, ExtensibleBody, History, Items
 
@@ -26,7 +26,7 @@ class ResponsesPart(TypedDict, total=False):
 class Item(TypedDict, total=False):
     type: str
     id: str | None
-    role: str
+    role: Role
     content: str | Items[ResponsesPart] | None
     call_id: str
     name: str
@@ -62,6 +62,8 @@ class Responses(ExtensibleBody):
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             _add_item(messages, item, self.functions)
+        if not messages:
+            raise RequestError("input has no message", "input")
         fields = {name: value for name, value in self.extra_fields.items() if name not in _IGNORED}
         own = {
             "messages": messages,
