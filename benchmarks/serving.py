@@ -30,7 +30,7 @@ DIALECTS = {
 # An id that the model will not choose puts a chat on the token-id path, on which the other routes always are.
 BY_IDS = {"stop_token_ids": [16]}
 TOKENS = 32
-SECONDS_A_MEASURE = 120
+SECONDS_A_MEASURE = 60
 
 
 def streamed(server, path, **fields):
