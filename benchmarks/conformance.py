@@ -25,15 +25,15 @@ SERVERS = {
     "Ollama 0.24": in_ollama,
     "endmark": lambda model, *_: endmark_server(model, "-c", 512),
 }
-# A probe lists the four checks of vectors last.
-OF_ANSWERS, OF_VECTORS = slice(-4), slice(-4, None)
+OF_VECTORS = ("embedding-suffix", "pooling", "token-id-input", "truncation-keeps-suffix")
 
 if __name__ == "__main__":
     table = {}
     for server_name, start in SERVERS.items():
-        for model, arguments, part in (SMOL, ["--jinja"], OF_ANSWERS), (MINILM, ["--embeddings"], OF_VECTORS):
-            with start(converted(model), *arguments) as server:
-                for check in run_json("probe", server.url, "--model", converted(model))["checks"][part]:
+        for model, flag in (SMOL, "--jinja"), (MINILM, "--embeddings"):
+            with start(converted(model), flag) as server:
+                found = run_json("probe", server.url, "--model", converted(model), "--source", model)["checks"]
+                for check in (each for each in found if (each["name"] in OF_VECTORS) == (model == MINILM)):
                     table.setdefault(check["name"], []).append(check["status"])
                     print(server_name, *check.values(), sep=": ")
     for cells in ["Check", *SERVERS], ["---"] * (len(SERVERS) + 1), *([name, *row] for name, row in table.items()):

@@ -161,6 +161,7 @@ def test_export_fixes_the_wrong_eos(folder, tmp_path):
         )
         failed = ("special-stop-string", "user-text-stays-text")
         assert probe(engine).items() >= (dict.fromkeys(passed, "pass") | dict.fromkeys(failed, "fail")).items()
+        assert probe(engine, model=SMOL).items() >= dict.fromkeys(("ids", "chats", "logprobs"), "pass").items()
 
 
 def test_configurations_without_loading_weights(folder, tmp_path):

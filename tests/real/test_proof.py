@@ -1,4 +1,4 @@
-"""`verify` and `probe` against real engines, and transformers with the contract."""
+"""`verify` against real engines, and transformers with the contract."""
 
 import json
 import re
@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import endmark
 from support import real_models
-from support.command import assert_refused, run, run_json
-from support.engines import endmark_server, engine_choice, free_port, llama_server
+from support.command import checks, failed, run
+from support.engines import endmark_server, engine_choice
 from support.headers import chatml
 from support.real_models import MINILM, MS_MARCO, SMOL, cached, converted, never_stopping_smol, rewrite
 from support.scripted import scripted
@@ -27,14 +27,6 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ENDMARK_CACHE", str(tmp_path / "cache"))
-
-
-def checks(*arguments, **options):
-    return {check["name"]: check for check in run_json(*arguments, **options)["checks"]}
-
-
-def failed(found):
-    return {name for name, check in found.items() if check["status"] == "fail"}
 
 
 def test_a_healthy_model_verifies():
@@ -127,36 +119,6 @@ def test_verify_exceeds_the_sources_maximum_length_on_an_old_build(tmp_path):
     found = checks("verify", converted(MINILM), "--source", source, env=engine_choice("b5649")[1])
     assert failed(found) - {"reference-other-scripts"} == {"reference-long-input"}
     assert checks("verify", converted(MS_MARCO), env=engine_choice("b5649")[1])["loads"]["status"] == "pass"
-
-
-def test_probe_tells_servers_apart():
-    model = converted(SMOL, "q8_0")
-    for build, status in ("b5649", "fail"), ("b9222", "pass"):
-        with llama_server(model, build=build) as server:
-            found = checks("probe", server.url, "--model", model)
-            assert (found["ignore-eos"]["status"], found["min-tokens"]["status"]) == (status, "fail")
-            assert checks("probe", server.url)["ignore-eos"]["status"] == "skip"
-    with endmark_server(model, "-c", 512, "--api-key", "key") as server:
-        assert_refused(run("probe", server.url), "401")
-        found = checks("probe", f"{server.url}/v1", "--model", model, "--api-key", "key")
-    assert [check["status"] for check in found.values()] == ["pass"] * 9 + ["skip"] * 4
-    assert_refused(run("probe", f"http://127.0.0.1:{free_port()}"), "does not answer")
-
-
-def test_probe_an_embedder(tmp_path):
-    model, source = real_models.last_token_smol(), ("--source", real_models.last_token_source(tmp_path / "source"))
-    with llama_server(model, "--embeddings") as server:
-        assert failed(checks("probe", server.url, "--model", model, *source)) == {"embedding-suffix"}
-    with endmark_server(model, "-c", 64, *source) as server:
-        found = checks("probe", server.url, "--model", model, *source)
-    assert [check["status"] for check in found.values()] == ["skip"] * 9 + ["pass"] * 4
-
-
-def test_probe_sees_a_wrong_pooling():
-    for pooling, status in ("mean", "pass"), ("last", "fail"):
-        with llama_server(converted(MINILM), "--embeddings", "--pooling", pooling) as server:
-            assert checks("probe", server.url, "--model", converted(MINILM))["pooling"]["status"] == status
-            assert checks("probe", server.url, "--model", MINILM)["pooling"]["status"] == "skip"
 
 
 def test_transformers_generates_by_the_contract(tmp_path):

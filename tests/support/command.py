@@ -47,6 +47,15 @@ def run_json(*arguments, **options):
     return json.loads(result.stdout)
 
 
+def checks(*arguments, **options):
+    """Those of `verify` or `probe`, by name."""
+    return {check["name"]: check for check in run_json(*arguments, **options)["checks"]}
+
+
+def failed(found):
+    return {name for name, check in found.items() if check["status"] == "fail"}
+
+
 def assert_refused(result, cause):
     assert result.returncode == 2, result.stdout + result.stderr
     assert len(result.stderr.splitlines()) == 1, result.stderr

@@ -98,6 +98,7 @@ class Hub(LoopbackServer):
         super().__init__()
         self.repos = {}
         self.gated = set()
+        self.cards = {}
         self.env = {
             "HF_ENDPOINT": self.url,
             "HF_HOME": str(home),
@@ -129,7 +130,8 @@ class Hub(LoopbackServer):
         files = self.repos[repo, commit]
         if listing:
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+            info = {"id": repo, "sha": commit, "siblings": siblings, "cardData": self.cards.get(repo)}
+            return 200, {}, json.dumps(info).encode()
         if repo in self.gated and request.headers.get("Authorization") != "Bearer secret":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         if name not in files:

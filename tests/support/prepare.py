@@ -1,6 +1,6 @@
 """Installs the engines and converts the models ahead of the tests, which otherwise do so on first use."""
 
-from support import real_models, tiny_models
+from support import architectures, real_models, tiny_models
 from support.engines import BUILDS, llama_cpp
 from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, SMOL, SMOL_VLM, converted
 
@@ -26,3 +26,4 @@ if __name__ == "__main__":
     tiny_models.tiny_cased_bert()
     tiny_models.tiny_decoder()
     tiny_models.tiny_modernbert()
+    architectures.tiny("llama")

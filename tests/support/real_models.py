@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 from huggingface_hub import hf_hub_download, model_info
 
-from support.engines import CACHE
+from support.engines import CACHE, llama_cpp
 from support.headers import finish
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -128,6 +128,14 @@ def converted(repo, precision="f32"):
         convert(source, target, "--outtype", precision, *["--vocab-only"] * (repo in VOCABULARY_ONLY))
 
     return cached(f"{name}-{precision}", build)
+
+
+def quantized(repo, kind):
+    def build(target):
+        command = [llama_cpp() / "bin" / "llama-quantize", converted(repo), target, kind]
+        subprocess.run(command, check=True, capture_output=True)
+
+    return cached(f"{repo.partition('/')[2]}-{kind}", build)
 
 
 def projector(repo):

@@ -37,7 +37,7 @@ class Description:
     tokens: Mapping[int, str]
     """The text of every id named above."""
     source_hint: str | None
-    """The base model that the file names. It is often the source's parent, so it is never used."""
+    """The base model that the file names. It is often the source's parent, and not the source."""
 
 
 def show(

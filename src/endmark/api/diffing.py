@@ -29,7 +29,7 @@ class Change:
     """One way in which an engine treats two models differently."""
 
     field: str
-    """`prefix`, `suffix`, `pair`, `stop`, `eos`, `pooling`, `tokenizer`, `template` or `rerank`."""
+    """`prefix`, `suffix`, `pair`, `stop`, `eos`, `pooling`, `tokenizer`, `template`, `rerank` or `hyperparameters`."""
     a: Any
     """The first model's value as JSON output has it, or in words where it is no list of ids or single value."""
     b: Any
@@ -109,7 +109,9 @@ def _behaviour(model: ResolvedModel, engine: str) -> Behaviour:
     # A folder stands for a faultless conversion of it, in which the engine still finds its own further stop tokens.
     stop = sorted({*needed.stop, *applied.stop}.difference(comparison.tokens("stop", "text", "mid-turn")))
     # The first four have another type of value on the applied side, and no conversion can have the last.
-    left_as_they_are = ("stop", "prefix.chat", "special_tokens", "infill", "pooling.prompt")
+    left_as_they_are: tuple[str, ...] = ("stop", "prefix.chat", "special_tokens", "infill", "pooling.prompt")
+    if not (model.source and model.source.hyperparameters.is_known_type):
+        left_as_they_are += ("hyperparameters",)  # It is unknown which of its keys count.
     meant = {
         name: known
         for name in needed.values

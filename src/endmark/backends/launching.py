@@ -71,7 +71,7 @@ def for_vectors(
     if causal:
         context += _HEADROOM
         longer = Patch(resolved.metadata.key("context_length"), uint32(trained_context(resolved) + _HEADROOM), "")
-        overrides = (*overrides, longer)
+        overrides = (*(patch for patch in overrides if patch.key != longer.key), longer)
     # llama.cpp aborts when it must pool a batch whose size is not a multiple of the number of slots.
     batch = None if splits_inputs else math.ceil(max(context, _LEAST_BATCH) / slots) * slots
     return LaunchConfig(

@@ -13,6 +13,7 @@ from endmark.formats.hf.files import Files, Folder
 from endmark.formats.hf.overlay import WithTokenizerOf
 from endmark.formats.hf.source import Source
 from endmark.locate.hub import Repository
+from endmark.locate.hub_models import RepositoryWithoutVocabulary
 from endmark.locate.tensors import Safetensors
 from endmark.text import excerpt
 
@@ -27,20 +28,17 @@ class TransformersModel:
         """A model's own Python code is never run."""
         if source.adapter:
             import_module("peft")  # Without it, say so before the base model is loaded.
-        transformers.logging.set_verbosity_error()
-        warnings.filterwarnings("ignore", module="peft")
-        if not sys.stderr.isatty():
-            transformers.logging.disable_progress_bar()
+        quieten()
         if threads:
             torch.set_num_threads(threads)
         files = source.files
         of_tokenizer, files = (files.base, files.adapter) if isinstance(files, WithTokenizerOf) else (files, files)
         try:
-            self.tokenizer = _loaded(transformers.AutoTokenizer, of_tokenizer)
+            self.tokenizer = load_pretrained(transformers.AutoTokenizer, of_tokenizer)
             self.tokenizer.chat_template = self.tokenizer.chat_template or source.templates.get("default")
-            self._model = self._with_adapter(files, base) if source.adapter else _language_model(files)
+            self._model = self._with_adapter(files, base) if source.adapter else language_model(files)
         except Exception as error:  # transformers and torch raise errors of every kind.
-            raise EngineFailed(f"{self.name} cannot load it: {_cause(error)}") from error
+            raise EngineFailed(f"{self.name} cannot load it: {cause_of(error)}") from error
         if self._model.device.type == "cpu" and self._model.num_parameters() <= _MAX_PARAMETERS_IN_F32:
             self._model.float()
 
@@ -48,7 +46,7 @@ class TransformersModel:
         from peft import PeftModel
 
         assert base is not None
-        model = _language_model(base.files)
+        model = language_model(base.files)
         saved = Safetensors(files, "", "adapter_model").embedding_rows()
         if saved or len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(saved or len(self.tokenizer))
@@ -81,29 +79,38 @@ class TransformersModel:
                 eos_token_id=list(stops) or None,
             )
         except Exception as error:
-            raise EngineFailed(f"{self.name} cannot generate with it: {_cause(error)}") from error
+            raise EngineFailed(f"{self.name} cannot generate with it: {cause_of(error)}") from error
         return list(output[0, prompt["input_ids"].shape[1] :].tolist())
 
 
-def _language_model(files: Files) -> Any:
-    placement = {"device_map": "auto"} if torch.cuda.is_available() else {}
-    config = _loaded(transformers.AutoConfig, files)
+def quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", module="peft")
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+
+def language_model(files: Files, **options: Any) -> Any:
+    """Without `options`, in its own precision and on a GPU if there is one."""
+    options = options or {"dtype": "auto", **({"device_map": "auto"} if torch.cuda.is_available() else {})}
+    config = load_pretrained(transformers.AutoConfig, files)
     takes_images = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config")
     loader = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
-    return _loaded(loader, files, dtype="auto", **placement).eval()
+    return load_pretrained(loader, files, **options).eval()
 
 
-def _loaded(loader: Any, files: Files, **options: Any) -> Any:
+def load_pretrained(loader: Any, files: Files, **options: Any) -> Any:
     name, revision = _location(files)
     return loader.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
 
 
 def _location(files: Files) -> tuple[str, str | None]:
+    files = files.repository if isinstance(files, RepositoryWithoutVocabulary) else files
     if isinstance(files, Repository):
         return files.repo, files.revision
     assert isinstance(files, Folder)
     return str(files.root), None
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return excerpt(" ".join(str(error).split()) or type(error).__name__, 300)

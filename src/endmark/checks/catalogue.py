@@ -29,3 +29,4 @@ ABOUT_SCORES = {
     "segments-needed",
     *(name for name in RULES if name.startswith("rerank-")),
 }
+ABOUT_HYPERPARAMETERS = {name for name in RULES if name.startswith("hyperparameter-")}

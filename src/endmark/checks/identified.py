@@ -50,7 +50,7 @@ class IdentifiedModel(LoadedModel):
 
     @property
     def has_named_source(self) -> bool:
-        """Whether there is a source that the user named, and not only files that lie beside the GGUF."""
+        """Whether there is a source that was named or looked up, and not only files that lie beside the GGUF."""
         return self.matched_source is not None and self.matched_source.named
 
     @property
@@ -78,5 +78,6 @@ class IdentifiedModel(LoadedModel):
     def unverified(self, assumed: Known | None = None, why: str = "the source's files do not say") -> Unknown:
         """For a need that only a source could state. `why` is the reason if there is one."""
         if self.source is None:
-            return Unknown("there is no source model to compare with; name it with --source", "source", assumed)
+            search = f" (none was found: {self.failed_lookup})" if self.failed_lookup else ", or try --source auto"
+            why = f"there is no source model to compare with; name it with --source{search}"
         return Unknown(why, "source", assumed)

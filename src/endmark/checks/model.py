@@ -44,8 +44,8 @@ class ResolvedModel(IdentifiedModel):
 
     @property
     def source_is_base_model(self) -> bool:
-        """Whether the file is a reranker, and its source only the embedder that it was trained from."""
-        return self.kind == "reranker" and source_lacks_the_head(self)
+        """Whether the source is a relative, or the file is a reranker and its source only an embedder."""
+        return self.source_is_relative or (self.kind == "reranker" and source_lacks_the_head(self))
 
     @property
     def ignores_source_tokenizer(self) -> bool:

@@ -30,6 +30,7 @@ TOKENIZER_ATTENTION = Rule("""tokenizer-attention: The file has lost `attention.
     vectors differ. The repair writes the key. llama.cpp runs a BERT bidirectionally in any case, but build b5649
     refuses one without the key.""")
 _WRONG = "vectors will be wrong"
+_ONLY_A_RELATIVE = "the source is only a relative of the model"
 
 
 def needed(model: ResolvedModel) -> dict[str, object]:
@@ -62,7 +63,8 @@ def _needed_pooling(model: ResolvedModel) -> AspectValue:
         return Known(model.family.pooling, (model.family_evidence(f"pools by {model.family.pooling}"),))
     pooling = None if metadata.pooling == "rank" else metadata.pooling
     assumed = Known(pooling, (model.key_evidence(key, f"is {pooling or 'none'}"),))
-    return model.unverified(assumed, "the source has no Pooling module in a modules.json")
+    why = _ONLY_A_RELATIVE if model.source_is_relative else "the source has no Pooling module in a modules.json"
+    return model.unverified(assumed, why)
 
 
 def _needed_dense_layers(model: ResolvedModel) -> AspectValue:
@@ -72,7 +74,7 @@ def _needed_dense_layers(model: ResolvedModel) -> AspectValue:
         return Known(count, (evidence,)) if count else NOT_APPLICABLE
     if model.family and (count := model.family.dense_layers):
         return Known(count, (model.family_evidence(f"has {counted(count, 'dense layer')} after pooling"),))
-    return NOT_APPLICABLE if model.source else model.unverified()
+    return NOT_APPLICABLE if model.source and not model.source_is_relative else model.unverified(why=_ONLY_A_RELATIVE)
 
 
 def explain(model: ResolvedModel, comparison: Comparison) -> Iterator[Problem]:

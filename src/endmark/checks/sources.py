@@ -1,14 +1,15 @@
-"""Where a source's own files disagree, with each other or with the GGUF."""
+"""Which source was used, how far it was proved, and where its files disagree with each other or with the GGUF."""
 
 from collections.abc import Iterator
 
-from endmark.advice import Advice
+from endmark.advice import Advice, Command
 from endmark.checks.findings import Problem, Rule, Skipped, note, set_key, warning
 from endmark.checks.model import ResolvedModel
 from endmark.formats.gguf import keys
 from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Folder
 from endmark.formats.hf.matching import MatchedSource
-from endmark.text import excerpt
+from endmark.formats.kinship import Kinship
+from endmark.text import excerpt, listed
 
 SOURCE_DISAGREES = Rule("""source-disagrees: A source's own files disagree.
     `add_bos_token` or `add_eos_token` contradicts the post-processor, the tokenizer's EOS is not among the stop tokens
@@ -19,6 +20,12 @@ CONVERSION_LOSES = Rule("""conversion-loses: Only the post-processor in `tokeniz
     Older converters miss it, which is how Qwen3-Embedding's GGUFs lost `add_eos_token`. This is a warning.""")
 SOURCE_IGNORED = Rule("""source-ignored: The source files beside a GGUF were not used.
     They are unreadable, or belong to another model or another kind of model. This is a note.""")
+SOURCE_RELATIVE = Rule("""source-relative: The source has the GGUF's sizes but other weights, as a base model has.
+    It is still evidence for the tokenizer, the chat template and the hyperparameters. Its pooling, prompts, head and
+    dense layers are used only with `fix --force` or `serve --force`. This is a note, and a warning for an embedder or a
+    reranker.""")
+SOURCE_FOUND = Rule("""source-found: A source was looked up, and its weights proved to be the GGUF's own.
+    This is a note that says which one was used.""")
 
 
 def check_model(model: ResolvedModel) -> Iterator[Problem]:
@@ -26,7 +33,11 @@ def check_model(model: ResolvedModel) -> Iterator[Problem]:
         yield note(SOURCE_IGNORED, "the files beside the model were not used", model.ignored_source)
     if (matched := model.matched_source) is None:
         return
-    if model.source_is_base_model:
+    if matched.found:
+        yield note(SOURCE_FOUND, f"the source is {matched.found}", matched.proof.reason)
+    if matched.proof.kinship is Kinship.RELATIVE:
+        yield _relative(model, matched)
+    elif model.source_is_base_model:
         summary = "the source may be only the base model of this reranker"
         evidence = f"the source is an embedder, but the GGUF has a reranker's head, {keys.CLASSIFIER}"
         advice = Advice("name the reranker's own source; if this is an embedder: ", set_key("pooling=MODE"))
@@ -46,8 +57,24 @@ def check_model(model: ResolvedModel) -> Iterator[Problem]:
             yield report(SOURCE_DISAGREES, summary, evidence, "make sure that this is the source", evidence)
 
 
+def _relative(model: ResolvedModel, matched: MatchedSource) -> Problem:
+    summary = "the source is a relative of this model, such as its base, and not its own source"
+    evidence = f"{excerpt(matched.source.name, 200)} has the same sizes, but {matched.proof.reason}"
+    advice = "name the model that the GGUF was converted from, since a fine-tune can have another template or tokens"
+    if matched.withheld is None or (model.generates and not matched.withheld.declared):
+        return note(SOURCE_RELATIVE, summary, evidence, advice)
+    forced = listed(Command(name, "--force").hint for name in ("fix", "serve"))
+    advice = f"name the model that the GGUF was converted from; {forced} use this one's pooling, head and dense layers"
+    return warning(SOURCE_RELATIVE, summary, f"{evidence}, so its pooling, head and dense layers are not used", advice)
+
+
 def left_unchecked(model: ResolvedModel) -> Iterator[Skipped]:
-    """A whole source model beside a GGUF is evidence for that GGUF, and is not itself checked."""
+    if (matched := model.matched_source) and matched.proof.kinship is Kinship.UNPROVED:
+        subject = "the source is" if matched.named else "the files beside the GGUF are"
+        yield Skipped("source-unproved", f"{subject} used, but unproved to be the model's own: {matched.proof.reason}")
+    if matched and model.failed_lookup:
+        yield Skipped("source", f"no other source was found: {model.failed_lookup}")
+    # A whole source model beside a GGUF is evidence for that GGUF, and is not itself checked.
     source = None if model.has_named_source else model.source
     if source and source.has_weights and isinstance(source.files, Folder):
         yield source_not_checked(str(source.files.root / SOURCE_BESIDE_GGUFS[0]))

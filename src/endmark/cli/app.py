@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
-from endmark.cli.output import HarmlessStream, print_failure
+from endmark.cli.output import HarmlessStream, log_to_standard_error, print_failure
 from endmark.errors import EndmarkError, UsageError, reason
 
 # Each is a module with `configure` and `run`, imported only when it is wanted.
@@ -62,6 +62,8 @@ def _run(words: list[str]) -> int:
     if words[0] != "serve":
         # The rest end soon and leave few cycles, and each early collection would walk a whole vocabulary.
         gc.set_threshold(200_000)
+    if words[0] not in ("check", "fix"):  # What the log says of a source, those say as a finding.
+        log_to_standard_error()
     module = import_module(f"endmark.cli.{words[0]}")
     parser = _Parser(prog=f"endmark {words[0]}", description=module.__doc__, epilog=_STATUSES, allow_abbrev=False)
     module.configure(parser)

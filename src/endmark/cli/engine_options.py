@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from endmark.backends.settings import EngineOptions
+from endmark.cli.output import log_to_standard_error
 from endmark.errors import UsageError
 
 
@@ -54,10 +55,7 @@ def engine_options(arguments: Namespace) -> EngineOptions:
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Turns a failed import into advice to install the extra. Also sends the log to standard error."""
-    import logging
-
-    logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("endmark").setLevel(logging.INFO)
+    log_to_standard_error()
     try:
         yield
     except ModuleNotFoundError as error:

@@ -29,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_model(parser)
     options.add_engines(parser)
     options.add_template(parser)
-    help_text = "take the tokenizer keys of this other file of the same model, reading only its header"
+    help_text = "take the tokenizer keys of this other file of the same model"
     parser.add_argument("--from", dest="other", metavar="OTHER", help=help_text)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-o", "--output", metavar="OUT", help="write the repaired file or folder here")
@@ -37,7 +37,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force",
         action="store_true",
-        help="overwrite OUT if it exists; accept --from even if its general.name differs",
+        help=f"overwrite OUT; accept --from with other weights or another general.name; {options.FORCE_HELP}",
     )
     parser.add_argument("--verify", action="store_true", help="run the model before and after, as verify does")
     add_max_tokens(parser)

@@ -10,6 +10,7 @@ from endmark.errors import UsageError
 from endmark.text import excerpt
 
 MODEL_HELP = "a GGUF file, a folder, org/repo[:QUANT], org/repo/file.gguf, a URL or ollama:NAME"
+FORCE_HELP = "use the pooling, head and dense layers of a --source that is only a relative of the model"
 
 
 def add_model(parser: ArgumentParser, many: bool = False, help_text: str = MODEL_HELP) -> None:
@@ -19,7 +20,7 @@ def add_model(parser: ArgumentParser, many: bool = False, help_text: str = MODEL
 
 
 def add_evidence(parser: ArgumentParser) -> None:
-    help_text = "the model that the GGUF came from, or a fine-tune's base: a folder or a hub name"
+    help_text = "the model that the GGUF came from, or a fine-tune's base: a folder, a hub name, or auto"
     parser.add_argument("--source", metavar="S", help=help_text)
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
     parser.add_argument(
@@ -27,7 +28,7 @@ def add_evidence(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help='set a token, add_*, pre or pooling key yourself, such as eot="<|end|>"; may be repeated',
+        help='set a token, add_*, pre, pooling or hyperparameter key yourself, such as eot="<|end|>"; may be repeated',
     )
 
 

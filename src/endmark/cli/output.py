@@ -70,3 +70,10 @@ def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Progress | None]
         yield update
     finally:
         bar.stop()
+
+
+def log_to_standard_error() -> None:
+    import logging
+
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("endmark").setLevel(logging.INFO)

@@ -1,10 +1,11 @@
-"""Check whether a running OpenAI-compatible server handles special tokens and stop tokens correctly."""
+"""Check whether a running OpenAI-compatible server gives a model its own tokens, results and stops."""
 
 import asyncio
 import os
 from argparse import ArgumentParser, Namespace
 
 from endmark.cli import options
+from endmark.cli.report import terminal
 from endmark.cli.verify import report
 from endmark.errors import UsageError
 from endmark.locate.loader import load_one
@@ -13,7 +14,7 @@ from endmark.locate.loader import load_one
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server's address, with or without /v1")
     parser.add_argument(
-        "--model", metavar="MODEL", help="the model that the server runs, from which the expected token ids are read"
+        "--model", metavar="MODEL", help="the model that the server runs: its source folder or hub name, or its GGUF"
     )
     parser.add_argument("--name", help="the server's name for that model; by default the first that it lists")
     parser.add_argument("--api-key", metavar="K", help="or set ENDMARK_API_KEY")
@@ -30,4 +31,4 @@ def run(arguments: Namespace) -> int:
     api_key = arguments.api_key or os.environ.get("ENDMARK_API_KEY")
     name = arguments.name or (arguments.model[7:] if (arguments.model or "").startswith("ollama:") else None)
     outcomes = asyncio.run(probe(arguments.url, model, api_key, name))
-    return report(outcomes, arguments)
+    return report(outcomes, arguments, terminal.probe_lines(outcomes))

@@ -57,6 +57,7 @@ def configure(parser: ArgumentParser) -> None:
         help="the maximum number of running and waiting requests; 256 by default",
     )
     options.add_template(parser)
+    parser.add_argument("--force", action="store_true", help=options.FORCE_HELP)
     add_engine_options(parser)
     flags = parser.add_argument(
         "engine_flags", metavar="ENGINE-FLAGS", nargs="+", help="optional, after --: flags to pass to llama-server"
@@ -75,9 +76,9 @@ def run(arguments: Namespace) -> int:
     if arguments.api_key == "":
         raise UsageError("--api-key is empty, which would leave the server unprotected")
     load = partial(load_one, arguments.model, **options.evidence(arguments))
-    model = load(fix_options=FixOptions(arguments.template, arguments.lenient))
+    model = load(fix_options=(wanted := FixOptions(arguments.template, arguments.lenient, force=arguments.force)))
     if not (arguments.lenient or arguments.upstream) and loses_messages(model):
-        model = load(fix_options=FixOptions(arguments.template, lenient=True))
+        model = load(fix_options=wanted._replace(lenient=True))
     engine = engine_options(arguments)
     policy = Policy(
         ignore_eos=arguments.ignore_eos,

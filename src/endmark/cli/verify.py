@@ -1,7 +1,7 @@
 """Run models unchanged in a real engine, and check their special tokens, stopping and results."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from endmark.advice import Advice
 from endmark.checks.resolve import resolve
@@ -76,11 +76,11 @@ def outcomes_of(model: str, arguments: Namespace) -> list[Outcome]:
     ]
 
 
-def report(outcomes: list[Outcome], arguments: Namespace) -> int:
+def report(outcomes: list[Outcome], arguments: Namespace, lines: Iterable[str] = ()) -> int:
     if arguments.format == "json":
         print_json(documents.outcomes_document(outcomes))
     else:
-        print_lines(_table(outcomes))
+        print_lines(lines or _table(outcomes))
     return _status(outcomes)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+from endmark.contract.hyperparameters import differing
 from endmark.contract.template import rendering_differences
 from endmark.contract.tokenizer import Mismatch, mismatches
 from endmark.contract.values import (
@@ -153,6 +154,11 @@ def _infill(aspect: str, needed: NeededContract, applied: AppliedContract) -> It
         yield Difference(aspect, "missing", needed.get(aspect), applied.get(aspect), missing)
 
 
+def _hyperparameters(aspect: str, needed: NeededContract, applied: AppliedContract) -> Iterator[Difference]:
+    wanted, actual = needed.hyperparameters, applied.hyperparameters
+    return (Difference(f"{aspect}.{name}", "wrong", wanted[name], actual[name]) for name in differing(wanted, actual))
+
+
 _ALL: tuple[Kind, ...] = get_args(Kind)
 _EMBEDDERS: tuple[Kind, ...] = ("embedding",)
 _RERANKERS: tuple[Kind, ...] = ("reranker",)
@@ -178,4 +184,5 @@ ASPECTS = [
     Aspect("pooling.dense", "the dense layers", _EMBEDDERS, _missing_if_less),
     Aspect("pooling.attention", "bidirectional attention", _ALL, _missing_if_less),
     Aspect("infill", "the fill-in-the-middle tokens", GENERATORS, _infill, diff_field="tokenizer"),
+    Aspect("hyperparameters", "the hyperparameters", _ALL, _hyperparameters),
 ]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from endmark.contract.aspects import ASPECTS, Difference, chat_start
 from endmark.contract.compare import compare
+from endmark.contract.hyperparameters import spelled
 from endmark.contract.values import NOT_APPLICABLE, AppliedContract, NeededContract, NeededStops, SplitTokens, Unknown
 from endmark.contract.vocabulary import Vocabulary
 from endmark.text import counted, excerpt
@@ -76,6 +77,10 @@ def _phrases(needed: NeededContract, applied: AppliedContract, vocabulary: Vocab
             aspect.name: f"has {get(aspect.name)} for {aspect.label}"
             for aspect in ASPECTS
             if isinstance(get(aspect.name), int | float | str)
+        },
+        **{
+            f"hyperparameters.{name}": f"has {excerpt(spelled(value), 120)} as its {name}"
+            for name, value in applied.hyperparameters.items()
         },
         "stop": f"stops on {describe(applied.stop)}" if applied.stop else "has no stop token",
         "eos": "has no EOS" if applied.eos is None else f"has the EOS {vocabulary.describe(applied.eos)}",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
+from endmark.contract.hyperparameters import Hyperparameters
 from endmark.contract.template import Template
 from endmark.contract.tokenizer import Tokenizer
 from endmark.text import counted
@@ -240,6 +241,10 @@ class _AspectTable:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return cast(Tokenizer | None, self.get("tokenizer"))
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return cast(Hyperparameters, self.get("hyperparameters", {}))
 
     def public(self) -> Contract:
         return Contract(**{name: getattr(self, name) for name in Contract.__dataclass_fields__})

@@ -50,6 +50,8 @@ def read_hf_files(
         "suffix": () if kind == "chat" else ids(added.suffix),
         "pair": tuple(item for item in pair if item is not None) or not_stated,
         "pooling": source.pooling.name if source.pooling else not_stated,
+        # It reads the very config.json that a GGUF is compared with.
+        "hyperparameters": source.hyperparameters.values if model.is_hf_folder else NOT_APPLICABLE,
     }
     if kind == "reranker":
         by_flags = ("pooling", "rerank.prompt", "rerank.head", "rerank.answers", "rerank.segment_ids")

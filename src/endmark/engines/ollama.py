@@ -62,6 +62,11 @@ def _read(model: LoadedModel, kind: Kind, releases: _Releases) -> EngineView:
     ids = set(stops.ids)
     if is_early and metadata.architecture == _NEVER_LOWERCASED and (tokenizer := view.applied.tokenizer):
         view = view.updated({"tokenizer": replace(tokenizer, lowercases=False)})
+    if metadata.architecture in _GO_RUNNER and metadata.has_sizes:
+        # The files of Ollama's library have keys of their own, and every release fills in what those lack.
+        of_llama_cpp = None if manifest else view.applied.known_or_assumed("hyperparameters")
+        reason = "Ollama has keys and defaults of its own for this architecture"
+        view = view.updated({"hyperparameters": Unknown(reason, assumed=of_llama_cpp)})
     if is_early and metadata.architecture in _GO_RUNNER:
         ids &= _go_runner_stops(metadata)  # A token counts only if it stops both runners.
         view, stops = view._replace(stop_list_key=keys.EOS_LIST), stops._replace(reads_only_eos_key=True)

@@ -4,7 +4,7 @@ import re
 
 from endmark.advice import Advice, Command
 from endmark.contract.tokenizer import BYTE_LEVEL, Tokenizer
-from endmark.contract.values import AppliedContract, AppliedStops, Kind, Known, SplitTokens, Unknown
+from endmark.contract.values import NOT_APPLICABLE, AppliedContract, AppliedStops, Kind, Known, SplitTokens, Unknown
 from endmark.contract.vocabulary import TokenType, Vocabulary
 from endmark.engines.chat_templates import gguf_template
 from endmark.engines.hf_files import HF_TOKENIZER, read_hf_files
@@ -57,6 +57,9 @@ def read_gguf(model: LoadedModel, kind: Kind) -> EngineView:
         "prefix": (bos,) if add_bos and bos is not None else (),
         "suffix": (eos,) if add_eos and eos is not None else (),
         "pooling": Unknown("transformers leaves pooling to its caller"),
+        "hyperparameters": Unknown("transformers makes a config of its own from the GGUF's keys")
+        if metadata.has_sizes
+        else NOT_APPLICABLE,
     }
     return EngineView(AppliedContract(values | (CANNOT_RERANK if kind == "reranker" else {})), id_keys=_ID_KEYS)
 

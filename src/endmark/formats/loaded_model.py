@@ -102,6 +102,8 @@ class LoadedModel:
     """Which of the three Hugging Face configs lie beside the GGUF."""
     ignored_source: str | None = None
     """Why the files beside the GGUF were not used."""
+    failed_lookup: str = ""
+    """Why no source was found, if one was looked for."""
     renderings: Mapping[frozenset[tuple[str, str]], Rendering | None] = field(default_factory=dict)
     """Of every set of templates that the file has, or that a repair may give it."""
     requested: tuple[Patch, ...] = ()
@@ -132,6 +134,11 @@ class LoadedModel:
     @property
     def source(self) -> "Source | None":
         return self.matched_source.source if self.matched_source else None
+
+    @property
+    def source_is_relative(self) -> bool:
+        """Whether the source has other weights, so that its pooling, head and dense layers are not used."""
+        return self.matched_source is not None and self.matched_source.withheld is not None
 
     @property
     def own_rendering(self) -> Rendering | None:

@@ -12,11 +12,13 @@ from endmark.formats.gguf.metadata import Metadata, Patch
 from endmark.formats.gguf.values import Value, ValueType
 from endmark.formats.hf.files import Folder, read_text
 from endmark.formats.hf.matching import TOLERATED_SHARE
+from endmark.formats.kinship import Kinship
 from endmark.formats.loaded_model import LoadedModel
 from endmark.formats.template.render import render_probes
 from endmark.locate.headers import HeaderReader
 from endmark.locate.location import Location
 from endmark.locate.names import find_one
+from endmark.locate.tensors import GgufWeights
 from endmark.text import counted, excerpt
 
 OWN_TEMPLATE = "gguf"
@@ -31,6 +33,7 @@ class FixOptions(NamedTuple):
     other: str | os.PathLike[str] | None = None
     """Another file of the same model, whose tokenizer keys are wanted."""
     force: bool = False
+    """Whether a relative of the model may stand in for it, as `other` or as the source."""
 
 
 def template_patches(fix_options: FixOptions, loaded: LoadedModel, metadata: Metadata) -> tuple[Patch, ...]:
@@ -56,15 +59,23 @@ def template_patches(fix_options: FixOptions, loaded: LoadedModel, metadata: Met
     return set_templates(metadata, templates)
 
 
-def borrowed_keys(fix_options: FixOptions, own: Metadata, revision: str | None) -> tuple[Patch, ...]:
+def borrowed_keys(fix_options: FixOptions, weights: GgufWeights, revision: str | None) -> tuple[Patch, ...]:
     """The patches that give `own` the other file's tokenizer keys, and no more of them."""
     if fix_options.other is None:
         return ()
+    from endmark.locate.proving import prove_weights
+
     found = find_one(os.fspath(fix_options.other), revision)
     if not isinstance(found, Location):
         raise UsageError(f"{found.name} is a source model; --from takes a GGUF, and --source a source")
-    other = HeaderReader().read(found)[1]
-    if cause := _another_model(own, other) or (not fix_options.force and _another_name(own, other)):
+    their_weights = HeaderReader().read(found)[1]
+    own, other = weights.metadata, their_weights.metadata
+    if cause := _another_model(own, other):
+        raise UsageError(f"{found.name} is another model: {cause}")
+    if not fix_options.force and (proof := prove_weights(weights, their_weights)).kinship is Kinship.RELATIVE:
+        cause = f"is a relative, such as a base model or a fine-tune, and not the same model: {proof.reason}"
+        raise UsageError(f"{found.name} {cause}; to take its tokenizer and chat template anyway, add --force")
+    if not fix_options.force and (cause := _another_name(own, other)):
         raise UsageError(f"{found.name} is another model: {cause}")
     held = [key for key in {**own.values, **other.values} if key.startswith("tokenizer.")]
     return tuple(
@@ -102,7 +113,7 @@ def _another_model(own: Metadata, other: Metadata) -> str | None:
 
 
 def _another_name(own: Metadata, other: Metadata) -> str | None:
-    """Two fine-tunes of one base differ in nothing else that a header shows."""
+    """The rows that were compared are only a sample, and some quantizations let none be compared."""
     for key in keys.NAME, keys.FINETUNE:
         ours, theirs = (re.sub(r"[\W_]", "", side.text(key).lower()) for side in (own, other))
         if ours not in theirs and theirs not in ours:

@@ -8,6 +8,7 @@ from endmark.formats.gguf.header import Header
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.reader import read_header
 from endmark.locate.location import Location, ModelPart, has_repair_file
+from endmark.locate.tensors import GgufWeights
 from endmark.models.gguf_conversion import COMPANION_TYPES
 from endmark.text import excerpt
 
@@ -21,7 +22,8 @@ class HeaderReader:
         self._header: Header | None = None
         self._metadata: Metadata | None = None
 
-    def read(self, location: Location) -> tuple[Header, Metadata]:
+    def read(self, location: Location) -> tuple[Header, GgufWeights]:
+        """The first part's header, and the metadata and tensors of all parts."""
         if not location.parts:
             raise NotAModel(location.name, "it has no GGUF layer")
         if location.path and has_repair_file(location.path, "journal"):
@@ -33,12 +35,14 @@ class HeaderReader:
         _require_model(location, metadata)
         self._header, self._metadata = header, metadata
         tensors = dict(metadata.tensors)
+        places = dict.fromkeys(tensors, (location.parts[0], header.data_start))
         for number, part in enumerate(location.parts[1:], start=1):
-            later = Metadata.from_header(self._read_part(part))
+            later = Metadata.from_header(of_part := self._read_part(part))
             if later.integer(keys.SPLIT_NUMBER) not in (number, None):
                 raise ModelError(f"{part.name}: its header says that it is not part {number + 1} of this model")
             tensors |= later.tensors
-        return header, replace(metadata, tensors=tensors)
+            places |= dict.fromkeys(later.tensors, (part, of_part.data_start))
+        return header, GgufWeights(replace(metadata, tensors=tensors), places)
 
     def _read_part(self, part: ModelPart) -> Header:
         for reads_left in reversed(range(_MAX_READS)):

@@ -37,7 +37,7 @@ class Repository:
     def path(self, file: str) -> Path | None:
         from huggingface_hub import hf_hub_download
 
-        commit, sizes = self._listing
+        commit, sizes, _ = self._listing
         if file not in sizes:
             return None
         if self._snapshot and (cached := self.cached(file)):
@@ -82,9 +82,15 @@ class Repository:
     def children(self, folder: str) -> list[str]:
         return sorted(file for file in self.files if file.rpartition("/")[0] == folder)
 
+    @property
+    def base_models(self) -> list[str]:
+        """What its model card gives as `base_model`."""
+        stated = self._listing[2]
+        return [each for each in (stated if isinstance(stated, list) else [stated]) if isinstance(each, str)]
+
     @cached_property
-    def _listing(self) -> tuple[str | None, dict[str, int]]:
-        """The commit, and the size of each file in it."""
+    def _listing(self) -> tuple[str | None, dict[str, int], object]:
+        """The commit, the size of each file in it, and its model card's `base_model`."""
         try:
             with self._translated_errors():
                 info = self._info()
@@ -93,8 +99,9 @@ class Repository:
             if self._snapshot is None:
                 raise
             held = (path for path in self._snapshot.rglob("*") if path.is_file())
-            return self._snapshot.name, {path.relative_to(self._snapshot).as_posix(): 0 for path in held}
-        return info.sha, {file.rfilename: _stated_size(file.rfilename, file.size) for file in info.siblings or ()}
+            return self._snapshot.name, {path.relative_to(self._snapshot).as_posix(): 0 for path in held}, None
+        sizes = {file.rfilename: _stated_size(file.rfilename, file.size) for file in info.siblings or ()}
+        return info.sha, sizes, info.card_data.get("base_model") if info.card_data else None
 
     def _info(self, attempt: int = 0) -> "ModelInfo":
         from huggingface_hub import model_info

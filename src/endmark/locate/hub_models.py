@@ -23,9 +23,9 @@ class HubPart(NamedTuple):
     repository: Repository
     file: str
 
-    def open(self) -> AbstractContextManager[tuple[Stream, int]]:
+    def open(self, first: range | None = None) -> AbstractContextManager[tuple[Stream, int]]:
         cached = self.repository.cached(self.file)
-        return (LocalPart(cached) if cached else UrlPart(self.name, self.repository.url(self.file))).open()
+        return (LocalPart(cached) if cached else UrlPart(self.name, self.repository.url(self.file))).open(first)
 
     def fetched(self) -> LocalPart:
         path = self.repository.path(self.file)

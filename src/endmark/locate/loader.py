@@ -7,14 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from endmark.contract.vocabulary import Vocabulary
-from endmark.errors import EndmarkError, SourceError, UsageError
+from endmark.errors import EndmarkError, UsageError
 from endmark.formats.gguf.header import Header
 from endmark.formats.gguf.key_patches import set_templates
-from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.gguf.overrides import Overrides, parse_overrides
-from endmark.formats.hf.files import Files, has_source_files
-from endmark.formats.hf.matching import MatchedSource, vocabulary_mismatch
+from endmark.formats.hf.files import Files, Folder, has_source_files
+from endmark.formats.kinship import Kinship
 from endmark.formats.loaded_model import GoTemplate, LoadedModel, ModelfilePatch, OllamaSettings
 from endmark.formats.ollama.manifest import OllamaModel
 from endmark.formats.template.lenient import with_prelude, without_prelude
@@ -24,12 +22,16 @@ from endmark.locate.headers import HeaderReader
 from endmark.locate.hub_models import RepositoryWithoutVocabulary
 from endmark.locate.location import LocalPart, Location
 from endmark.locate.names import Found, find_one, find_source, is_hub_name
+from endmark.locate.tensors import GgufWeights
 
 if TYPE_CHECKING:
     from endmark.formats.hf.source import Source
     from endmark.locate.folder_loader import FolderLoader
+    from endmark.locate.sources import SourceMatcher
 
 Name: TypeAlias = str | os.PathLike[str]
+AUTO = "auto"
+"""As the source, it asks for a search, unless a source folder has that name."""
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
@@ -62,11 +64,12 @@ class Loader:
         self._overrides = overrides or {}
         self._fix_options = fix_options or FixOptions()
         self._headers = HeaderReader()
-        self._neighbours: tuple[Files, Source] | None = None
-        self._compared: tuple[Source, Vocabulary, str | None] | None = None
         own_revision = None if any(is_hub_name(os.fspath(model)) for model in models) else revision
         self._own_revision = own_revision
-        self._named = None if source is None else _read_source(find_source(os.fspath(source), own_revision))
+        self._looks_for_source = source == AUTO and not has_source_files(Folder(Path(AUTO)))
+        self._named = None
+        if source is not None and not self._looks_for_source:
+            self._named = _read_source(find_source(os.fspath(source), own_revision))
 
     def for_source_beside(self) -> "Loader":
         """For a source model that was found among GGUFs. `--source` and `--from` are meant for those."""
@@ -79,7 +82,8 @@ class Loader:
             return LocatedModel(
                 found.name, replace(self._rendered(loaded), by_processor=other and self._rendered(other))
             )
-        header, metadata = self._headers.read(found)
+        header, weights = self._headers.read(found)
+        metadata = weights.metadata
         can_grow = len(found.parts) == 1 and not metadata.big_endian
         loaded = LoadedModel(
             metadata=metadata,
@@ -87,18 +91,32 @@ class Loader:
             can_add_tensors=can_grow,
             files_beside=frozenset(name for name in _CONFIGS if found.neighbours and found.neighbours.has(name)),
         )
-        if self._named:
-            if mismatch := self._mismatch(self._named, metadata):
-                raise SourceError(f"{self._named.name}: another model's source, not {found.name}'s: {mismatch}")
-            loaded = replace(loaded, matched_source=MatchedSource(self._named, metadata.vocabulary, named=True))
-        elif found.neighbours:
-            loaded = self._with_neighbours(loaded, found.neighbours)
+        loaded = self._with_source(loaded, weights, found)
+        loaded = replace(loaded, requested=borrowed_keys(self._fix_options, weights, self._own_revision))
         return LocatedModel(found.name, self._rendered(loaded, found.ollama), found, header)
+
+    def _with_source(self, loaded: LoadedModel, weights: GgufWeights, found: Location) -> LoadedModel:
+        if self._named:
+            return self._matcher.with_named(loaded, weights, self._named, found.name)
+        try:
+            if found.neighbours and has_source_files(found.neighbours):
+                loaded = self._matcher.with_neighbours(loaded, weights, found.neighbours)
+        except (EndmarkError, OSError) as error:
+            loaded = replace(loaded, ignored_source=str(error))
+        is_proved = loaded.matched_source is not None and loaded.matched_source.proof.kinship is Kinship.OWN
+        if not is_proved and (self._looks_for_source or isinstance(found.neighbours, RepositoryWithoutVocabulary)):
+            return self._matcher.with_found(loaded, weights, found, self._looks_for_source)
+        return loaded
+
+    @cached_property
+    def _matcher(self) -> "SourceMatcher":
+        from endmark.locate.sources import SourceMatcher
+
+        return SourceMatcher(accepts_relative=self._fix_options.force)
 
     def _rendered(self, loaded: LoadedModel, ollama: OllamaModel | None = None) -> LoadedModel:
         """With the patches that the user requested, and the output of each template that may come to apply."""
-        fix_options, metadata = self._fix_options, loaded.metadata
-        requested = borrowed_keys(fix_options, metadata, self._own_revision)
+        fix_options, metadata, requested = self._fix_options, loaded.metadata, loaded.requested
         if not (ollama and fix_options.template == OWN_TEMPLATE):
             requested += template_patches(fix_options, loaded, metadata.edited(requested))
         theirs = loaded.source.templates if loaded.source else {}
@@ -132,39 +150,6 @@ class Loader:
         from endmark.locate.folder_loader import FolderLoader
 
         return FolderLoader(self._named, self._overrides)
-
-    def _mismatch(self, source: "Source", metadata: Metadata) -> str | None:
-        vocabulary = metadata.vocabulary
-        if not self._compared or self._compared[0] is not source or self._compared[1] is not vocabulary:
-            self._compared = source, vocabulary, vocabulary_mismatch(source, vocabulary, metadata.embedding_rows or 0)
-        return self._compared[2]
-
-    def _read_neighbours(self, files: Files) -> "Source":
-        if not self._neighbours or self._neighbours[0] != files:
-            source = _read_source(files)
-            if isinstance(files, RepositoryWithoutVocabulary) and files.hides_tokenizer:
-                # Its post-processor outranks the flags, so without it they say nothing.
-                source = replace(source, added_tokens=replace(source.added_tokens, prefix=None, suffix=None, pair=None))
-            self._neighbours = files, source
-        return self._neighbours[1]
-
-    def _with_neighbours(self, loaded: LoadedModel, files: Files) -> LoadedModel:
-        """Use the source files that lie beside the GGUF, unless anything suggests that they are not its own."""
-        try:
-            if not has_source_files(files):
-                return loaded
-            source = self._read_neighbours(files)
-        except (EndmarkError, OSError) as error:
-            return replace(loaded, ignored_source=str(error))
-        metadata = loaded.metadata
-        width = metadata.integer(f"{metadata.architecture}.embedding_length")
-        if mismatch := self._mismatch(source, metadata):
-            return replace(loaded, ignored_source=f"their vocabulary is another model's: {mismatch}")
-        if width and source.sizes.get("hidden_size", width) != width:
-            return replace(loaded, ignored_source=f"their hidden_size is not the GGUF's {width}")
-        if not (source.tokens.texts or source.tokens.named or source.eos_ids.usual or source.modules):
-            return loaded  # Some other program's config.json.
-        return replace(loaded, matched_source=MatchedSource(source, metadata.vocabulary, named=False))
 
 
 def load_one(

@@ -28,8 +28,8 @@ class ModelPart(Protocol):
     @property
     def name(self) -> str: ...
 
-    def open(self) -> AbstractContextManager[tuple[Stream, int]]:
-        """A stream of the file, and its size in bytes."""
+    def open(self, first: range | None = None) -> AbstractContextManager[tuple[Stream, int]]:
+        """A stream of the file, and its size in bytes. `first` is what will be read first, if not the file's start."""
 
     def fetched(self) -> "ModelPart":
         """The same file, downloaded first if it is on the hub."""
@@ -43,7 +43,7 @@ class LocalPart(NamedTuple):
         return str(self.path)
 
     @contextmanager
-    def open(self) -> Iterator[tuple[Stream, int]]:
+    def open(self, first: range | None = None) -> Iterator[tuple[Stream, int]]:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise ModelError(f"{self.path}: not a regular file")

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _FIRST_RANGE = 1 << 18
 # Each block of this size has its own deadline, so a download of any size succeeds at about 1 KiB a second.
 _BLOCK_SIZE = 32 << 10
+# A server that ignores ranges sends all that lies before the wanted bytes too.
+_MOST_SKIPPED = 16 << 20
 _STATUS_MESSAGES = {
     401: "access needs a login (HTTP 401); for a gated or private repository, run `hf auth login`",
     403: "access is denied (HTTP 403); a gated repository needs its terms accepted",
@@ -39,7 +41,7 @@ class UrlPart(NamedTuple):
     url: str
 
     @contextmanager
-    def open(self) -> Iterator[tuple[Stream, int]]:
+    def open(self, first: range | None = None) -> Iterator[tuple[Stream, int]]:
         with ExitStack() as stack:
             try:
                 client, headers = _client_for(self.url, stack)
@@ -49,6 +51,9 @@ class UrlPart(NamedTuple):
                 raise ModelError(f"{self.name}: the hub token holds a character that is not ASCII")
             reader = _RangeReader(client, headers, self)
             stack.callback(reader.close)
+            if first:
+                reader.seek(first.start)
+                reader.wanted_end, reader.needs_ranges = first.stop, first.start > _MOST_SKIPPED
             reader.fetch_more()
             yield reader, reader.size
 
@@ -102,6 +107,7 @@ class _RangeReader:
         self._streamed = 0  # The offset that the open response has reached.
         self.size = 0
         self.wanted_end = 0  # If this lies ahead, a request ends there.
+        self.needs_ranges = False
 
     def read(self, size: int) -> bytes:
         while len(self._buffer) < size and self._fetched < self.size:
@@ -172,6 +178,8 @@ class _RangeReader:
             raise _TransientFailure(f"HTTP {status}", wait)
         if status not in (200, 206, 416):
             raise ModelError(f"{self._part.name}: {_STATUS_MESSAGES.get(status, f'the server answered HTTP {status}')}")
+        if status == 200 and self.needs_ranges:
+            raise ModelError(f"{self._part.name}: the server ignores range requests, so download the file first")
         self._streamed, size = (0, 0) if status == 416 else self._extent(response)
         version = (size, headers.get("ETag") or headers.get("Last-Modified"))
         if self._version not in (None, version):

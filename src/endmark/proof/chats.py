@@ -1,11 +1,11 @@
 """`verify`'s chat checks: compares the token ids of the engine's chat prompts with the source's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from typing import NamedTuple
 
 from endmark.advice import Advice, Command
 from endmark.backends.client import Json
-from endmark.backends.engine import Engine
 from endmark.backends.errors import EngineError
 from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.checks.catalogue import ABOUT_TEMPLATES
@@ -18,7 +18,7 @@ from endmark.repair.diagnosis import Diagnosis
 from endmark.text import excerpt, listed
 
 # llama-server fills in these template variables itself unless the request sets them.
-_PINNED = {"enable_thinking": True, "date_string": "01 Jan 2025", "datetime": "Jan 01 2025"}
+PINNED_VARIABLES = {"enable_thinking": True, "date_string": "01 Jan 2025", "datetime": "Jan 01 2025"}
 _NOT_SETTINGS = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
 _SHOWN = 6
 
@@ -32,43 +32,54 @@ def template_works(diagnosis: Diagnosis) -> list[Outcome]:
     return [Outcome("template", "fail", f"{error.summary}: {error.evidence}") for error in errors[:1]]
 
 
+class ChatEngine(NamedTuple):
+    chat_ids: Callable[[Json], Awaitable[list[int]]]
+    differing_by_template: Collection[str]
+    """The probe chats that its chat template is known to render differently from the source's."""
+    may_lack_bos: bool = False
+    """Whether it may leave out a BOS that the chat template does not write, as transformers does."""
+
+
 async def compare_chats(
-    resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, limitation: str | None
+    resolved: ResolvedModel, engine: ChatEngine, reference: HfTokenizer | None, limitation: str | None
 ) -> list[Outcome]:
     if not (resolved.source and resolved.source.templates):
         return []
     if reference is None:
         return [Outcome("chats", "skip", why_no_reference(resolved))]
-    prefix, agreeing, differing = list(resolved.needed.prefix), 0, {}
-    for name, body in _requests():
+    agreeing, differing = 0, {}
+    for name, body in probe_requests():
         try:
-            theirs = source_chat_ids(resolved, reference, body)
+            written = source_chat_ids(resolved, reference, body)
         except SourceError:
             continue
-        theirs = theirs if theirs[: len(prefix)] == prefix else prefix + theirs
         try:
-            tokens = TokenComparison.of(resolved, await engine.chat_ids(_as_sent(body)), theirs)
+            ours = await engine.chat_ids(_as_sent(body))
         except EngineError as error:
             differing[name] = f"the engine refuses it: {excerpt(str(error), 120)}"
             continue
-        if tokens.first_difference is None:
+        tokens = TokenComparison.of(resolved, ours, with_bos(resolved, written))
+        if tokens.first_difference is None or (engine.may_lack_bos and ours == written):
             agreeing += 1
         else:
             differing[name] = _around(tokens, tokens.first_difference)
-    return list(_outcomes(resolved, engine, agreeing, differing, limitation))
+    return list(_outcomes(engine.differing_by_template, agreeing, differing, limitation))
+
+
+def with_bos(resolved: ResolvedModel, ids: list[int]) -> list[int]:
+    prefix = list(resolved.needed.prefix)
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
 def _outcomes(
-    resolved: ResolvedModel, engine: Engine, agreeing: int, differing: dict[str, str], limitation: str | None
+    by_template: Collection[str], agreeing: int, differing: dict[str, str], limitation: str | None
 ) -> Iterator[Outcome]:
-    differences = resolved.compared_with(engine.info.profile).of("template")
-    by_the_file = {difference.chat for difference in differences}
     # The engine reformats tools and reasoning in its own way, even for a correct conversion.
-    wrong = [name for name in differing if name in by_the_file or name in BASIC]
+    wrong = [name for name in differing if name in by_template or name in BASIC]
     if wrong:
         count = f"{len(differing)} of {agreeing + len(differing)}"
         detail = f"{count} probe chats get different ids; in {wrong[0]} {differing[wrong[0]]}"
-        if limitation and not differences:
+        if limitation and not by_template:
             see = Advice(f"{detail}; this cannot be fixed in GGUF metadata, see {limitation} in ", Command("check"))
             yield Outcome("chats", "skip", see)
         else:
@@ -83,13 +94,13 @@ def _outcomes(
         yield Outcome("chats-reshaped", "skip", f"{detail}; in the first {differing[name]}")
 
 
-def _requests() -> Iterator[tuple[str, Json]]:
+def probe_requests() -> Iterator[tuple[str, Json]]:
     for chat in chats():
         context = chat["contexts"][0]
         if context["add_generation_prompt"] and chat["name"] not in AGENT_CHATS:
             settings = {key: value for key, value in context.items() if key not in _NOT_SETTINGS}
             body = {key: context[key] for key in ("messages", "tools") if key in context}
-            yield chat["name"], body | {"chat_template_kwargs": _PINNED | settings}
+            yield chat["name"], body | {"chat_template_kwargs": PINNED_VARIABLES | settings}
 
 
 def _as_sent(body: Json) -> Json:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from gguf import GGMLQuantizationType
+
 from endmark.checks.model import ResolvedModel
 from endmark.checks.untrained.rows import UntrainedToken, can_judge, find_untrained, written_in_place_of
 from endmark.checks.untrained.rules import TOKEN_UNTRAINED, how_to_train, untrained_evidence
 from endmark.errors import EndmarkError
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.arrays import as_array
 from endmark.formats.token_rows import Vector, sample_rows
 from endmark.locate.loader import LocatedModel
 from endmark.locate.tensors import read_gguf_tensor
@@ -28,18 +31,13 @@ class WeightTable(NamedTuple):
 
 
 def table_of_gguf(model: LocatedModel) -> WeightTable | None:
-    # Imported late, since a folder is verified without the extra that `serve` needs.
-    from gguf import GGMLQuantizationType
-
-    from endmark.serve.retrieve.weights.layers import as_array, read_gguf_array
-
     location, metadata = model.location, model.loaded.metadata
     name = next((each for each in (keys.OUTPUT, keys.EMBEDDINGS) if each in metadata.tensors), None)
     if location is None or name is None:
         return None
 
     def read(rows: list[int]) -> list[Vector]:
-        return list(read_gguf_array(model, name, rows).reshape(len(rows), -1).tolist())
+        return list(as_array(read_gguf_tensor(location, name, rows)).reshape(len(rows), -1).tolist())
 
     try:
         as_array(first_row := read_gguf_tensor(location, name, [0]))

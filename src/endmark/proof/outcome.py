@@ -6,6 +6,8 @@ from endmark.advice import Advice
 
 Status = Literal["pass", "fail", "skip"]
 Result = tuple[Status, str | Advice]
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+"""What reading a server's reply raises if that has another form."""
 
 
 class Answer(NamedTuple):
@@ -23,6 +25,12 @@ class Outcome(NamedTuple):
     """An `Advice` if it names a command, which the command line makes ready to paste."""
     answers: tuple[Answer, ...] = ()
     """Those that were judged."""
+    is_lacking_feature: bool = False
+    """Whether it fails because the server lacks a feature, which is no fault of this deployment."""
+
+
+class Unobservable(Exception):
+    """A check cannot be made on this server or model. The message says why."""
 
 
 def pass_or_fail(name: str, holds: object, detail: str) -> Outcome:

@@ -2,20 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from typing import NamedTuple
 
 from endmark.backends.client import Client
 from endmark.backends.errors import EngineError
 from endmark.checks.model import ResolvedModel
-from endmark.proof.outcome import Outcome, pass_or_fail
+from endmark.proof.outcome import MALFORMED, Outcome, Unobservable, pass_or_fail
 from endmark.text import excerpt
 
-Verdict: TypeAlias = tuple[bool, str]
-_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+
+class Feature(NamedTuple):
+    """The verdict on something that a server may lack however well it is set up."""
+
+    holds: bool
+    detail: str
 
 
-class Unobservable(Exception):
-    """A check cannot be made on this server or model. The message says why."""
+Verdict = tuple[bool, str] | Feature
+Check = Callable[[], Awaitable[Verdict | list[Outcome]]]
 
 
 class Probe(ABC):
@@ -31,7 +35,7 @@ class Probe(ABC):
         return self._known_model
 
     @abstractmethod
-    def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]: ...
+    def checks(self) -> dict[str, Check]: ...
 
     @abstractmethod
     async def prepare(self) -> None:
@@ -40,15 +44,20 @@ class Probe(ABC):
     async def run(self) -> list[Outcome]:
         try:
             await self.prepare()
-        except (Unobservable, EngineError, *_MALFORMED) as error:
+        except (Unobservable, EngineError, *MALFORMED) as error:
             return [_unobserved(name, error) for name in self.checks()]
         outcomes = []
         for name, check in self.checks().items():
             try:
-                outcomes.append(pass_or_fail(name, *await check()))
-            except (Unobservable, EngineError, *_MALFORMED) as error:
-                outcomes.append(_unobserved(name, error))
+                verdict = await check()
+            except (Unobservable, EngineError, *MALFORMED) as error:
+                verdict = [_unobserved(name, error)]
+            outcomes += verdict if isinstance(verdict, list) else [_outcome(name, verdict)]
         return outcomes
+
+
+def _outcome(name: str, verdict: Verdict) -> Outcome:
+    return pass_or_fail(name, *verdict)._replace(is_lacking_feature=isinstance(verdict, Feature) and not verdict.holds)
 
 
 def _unobserved(name: str, error: Exception) -> Outcome:

@@ -1,7 +1,6 @@
 """Probes which special tokens a server adds to an embedding input, and how it pools."""
 
 import math
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,14 @@ from endmark.backends.client import Client
 from endmark.backends.errors import EngineError
 from endmark.backends.settings import EngineOptions
 from endmark.checks.model import ResolvedModel
+from endmark.contract.hyperparameters import CONTEXT
 from endmark.contract.tokenizer import BYTE_LEVEL
 from endmark.engines.registry import DEFAULT
 from endmark.errors import EndmarkError
-from endmark.proof.probe_base import Probe, Unobservable, Verdict
+from endmark.proof.outcome import Unobservable
+from endmark.proof.probe_base import Check, Feature, Probe, Verdict
+from endmark.proof.reference import require_source_weights
+from endmark.proof.tokens import reference_tokenizer
 from endmark.text import excerpt
 
 _SAME = 0.999
@@ -27,7 +30,7 @@ def _cosine(first: list[float], second: list[float]) -> float:
     return sum(x * y for x, y in zip(first, second, strict=True)) / (math.hypot(*first) * math.hypot(*second) or 1)
 
 
-async def _vectors_by_pooling(resolved: ResolvedModel, path: Path, poolings: list[str]) -> dict[str, list[float]]:
+async def _vectors_of_gguf(resolved: ResolvedModel, path: Path, poolings: list[str]) -> dict[str, list[float]]:
     """Runs the file in a local engine, and returns the probe text's vector under each pooling."""
     # These need the [serve] extra, which the other probes do not.
     from endmark.backends.connect import connect
@@ -39,12 +42,32 @@ async def _vectors_by_pooling(resolved: ResolvedModel, path: Path, poolings: lis
         return {pooling: (await pooled(engine, [ids], pooling))[0].tolist() for pooling in poolings}
 
 
+def _vectors_of_source(resolved: ResolvedModel, poolings: list[str]) -> dict[str, list[float]]:
+    """The same from the source's weights, in transformers."""
+    source, tokenizer = require_source_weights(resolved), reference_tokenizer(resolved)
+    if tokenizer is None:
+        raise Unobservable("the source has no tokenizer.json")
+    from endmark.backends.reference_model import token_vectors
+    from endmark.serve.retrieve.vectors import pool
+    from endmark.serve.retrieve.weights.layers import after_pooling
+
+    rows = token_vectors(source, [*resolved.needed.prefix, *tokenizer.encode([_TEXT])[0], *resolved.needed.suffix])
+    layers, vectors = after_pooling(source, skip_dense=False)[0], {}
+    for pooling in poolings:
+        vector = pool(rows, pooling)[None]
+        # Dense layers take only vectors of the size that the right pooling gives.
+        for layer in layers if vector.size == pool(rows, poolings[0]).size else ():
+            vector = layer(vector)
+        vectors[pooling] = vector[0].tolist()
+    return vectors
+
+
 class EmbeddingProbe(Probe):
     def __init__(self, client: Client, resolved: ResolvedModel | None, name: str, file: Path | None) -> None:
         super().__init__(client, resolved, name)
         self._file = file
 
-    def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]:
+    def checks(self) -> dict[str, Check]:
         return {
             "embedding-suffix": self._suffix,
             "token-id-input": self._id_input,
@@ -63,6 +86,10 @@ class EmbeddingProbe(Probe):
 
     def _repeated(self, count: int) -> tuple[str, int]:
         """Returns a text that consists of `count` times the same token, and that token's id."""
+        if self.resolved.is_hf_folder and (own := reference_tokenizer(self.resolved)):
+            for text in " the" * count, " ".join(["the"] * count):
+                if len(ids := own.encode([text])[0]) == count and len(set(ids)) == 1:
+                    return text, ids[0]
         tokenizer = self.resolved.view(DEFAULT).applied.tokenizer
         is_byte_level = tokenizer is not None and tokenizer.kind == BYTE_LEVEL
         token = self.resolved.vocabulary.find("Ġthe" if is_byte_level else "▁the")
@@ -107,19 +134,22 @@ class EmbeddingProbe(Probe):
         return await self._has_special_tokens(vector, count, self._repeated(3)[1])
 
     async def _pooling(self) -> Verdict:
-        """No reply states the pooling, so the server's vector is compared with those that the file gives locally."""
-        if not (self.resolved.needed.pooling and self._file):
-            raise Unobservable("it needs a GGUF on this machine as --model, whose pooling is known")
-        wanted, vector = self.resolved.needed.pooling, (await self._embed(_TEXT))[0]
+        """No reply states the pooling, so the server's vector is compared with those that the model gives locally."""
+        if not (wanted := self.resolved.needed.pooling):
+            raise Unobservable("the model's pooling is unknown; give its source as --model or --source")
+        vector, poolings = (await self._embed(_TEXT))[0], [wanted, "cls", "mean", "last"]
         try:
-            ours = await _vectors_by_pooling(self.resolved, self._file, [wanted, "cls", "mean", "last"])
+            if self._file:
+                ours = await _vectors_of_gguf(self.resolved, self._file, poolings)
+            else:
+                ours = _vectors_of_source(self.resolved, poolings)
         except (ModuleNotFoundError, EndmarkError, EngineError) as error:
-            raise Unobservable(f"it needs to run the file locally, and cannot: {excerpt(str(error), 120)}") from error
+            raise Unobservable(f"it needs to run the model locally, and cannot: {excerpt(str(error), 120)}") from error
         cosines = {pooling: _cosine(vector, own) for pooling, own in ours.items() if len(own) == len(vector)}
         best = max(cosines, key=cosines.__getitem__, default=None)
         if best is None or cosines[best] < _SAME_BUT_FOR_QUANTIZATION:
             raise Unobservable(
-                "no pooling of this file gives the server's vector; its special tokens, layers or weights differ"
+                "no pooling of this model gives the server's vector; its special tokens, layers or weights differ"
             )
         right, detail = cosines.get(wanted, 0), f"the server's vector has cosine {cosines[best]:.4f} to {best} pooling"
         holds = right >= _SAME * cosines[best]
@@ -132,12 +162,12 @@ class EmbeddingProbe(Probe):
         try:
             count = (await self._embed([100, 101, 102]))[1]
         except EngineError as error:
-            return False, f"an input of ids is refused: {excerpt(str(error), 200)}"
-        return count == 3, f"an input of 3 ids reaches the model as {count} tokens"
+            return Feature(False, f"an input of ids is refused: {excerpt(str(error), 200)}")
+        return Feature(count == 3, f"an input of 3 ids reaches the model as {count} tokens")
 
     async def _truncation(self) -> Verdict:
         metadata = self.resolved.metadata
-        context = metadata.integer(metadata.key("context_length"))
+        context = metadata.integer(metadata.key("context_length")) or self.resolved.needed.hyperparameters.get(CONTEXT)
         if not self.resolved.needed.suffix or not context or context > _LONGEST_INPUT:
             raise Unobservable(
                 "the model has no final EOS or SEP to lose, or its context length is unknown or too large to fill"

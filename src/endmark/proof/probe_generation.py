@@ -4,7 +4,7 @@ No probe uses a grammar, which aborts some builds when tokens are banned.
 """
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from endmark.contract.compare import compare
 from endmark.contract.values import AppliedContract, AppliedStops
 from endmark.contract.vocabulary import TokenType
 from endmark.engines.registry import DEFAULT
-from endmark.proof.probe_base import Probe, Unobservable, Verdict
+from endmark.proof.outcome import Unobservable
+from endmark.proof.probe_base import Check, Feature, Probe, Verdict
 from endmark.proof.stopping import QUESTIONS
 from endmark.text import excerpt
 
@@ -36,7 +37,7 @@ class GenerationProbe(Probe):
     _natural: ProbeReply
     _bias: Callable[[int], Any] | None = None
 
-    def checks(self) -> dict[str, Callable[[], Awaitable[Verdict]]]:
+    def checks(self) -> dict[str, Check]:
         return {
             "answers-stop": self._answers_stop,
             "stop-ids": self._stop_ids,
@@ -128,7 +129,7 @@ class GenerationProbe(Probe):
         """`fields` returns the request fields that must yield at least a given number of tokens."""
         wanted = self._natural.length + _FEW
         if self._natural.stopped and (count := (await self._chat(wanted + 1, **fields(wanted))).length) < wanted:
-            return False, f"{field} is silently ignored: the answer has {count} tokens, not {wanted}"
+            return Feature(False, f"{field} is silently ignored: the answer has {count} tokens, not {wanted}")
         stops, describe = self._all_stop_ids(), self.resolved.vocabulary.describe_all
         early = [token for token in stops if (await self._forced(token, _FEW + 1, **fields(_FEW))).length < _FEW]
         return not early, f"still stops on {describe(early)}" if early else f"suppresses {describe(stops)}"
@@ -146,13 +147,13 @@ class GenerationProbe(Probe):
             raise Unobservable("no word of the answer is one token")
         reply = await self._chat(_ANSWER_TOKENS, stop_token_ids=ids)
         holds = reply.stopped and len(reply.text.split()) <= _FEW + 1 and reply.length < self._natural.length
-        return holds, "ends the answer on a given id" if holds else "stop_token_ids is silently ignored"
+        return Feature(holds, "ends the answer on a given id" if holds else "stop_token_ids is silently ignored")
 
     async def _special_stop_string(self) -> Verdict:
         token = self._other_control_token()
         reply = await self._forced(token, _FEW, stop=[self.resolved.vocabulary.text(token)])
         verb = "ends" if reply.stopped else "does not end"
-        return reply.stopped, f"the stop string {self.resolved.vocabulary.describe(token)} {verb} the answer"
+        return Feature(reply.stopped, f"the stop string {self.resolved.vocabulary.describe(token)} {verb} the answer")
 
     async def _one_bos(self) -> Verdict:
         prefix, text = self.resolved.needed.prefix, self.resolved.vocabulary.text
@@ -162,9 +163,12 @@ class GenerationProbe(Probe):
         if min(counts) > len(prefix) + _FEW:
             raise Unobservable("the server wraps a raw prompt in a chat template, or does not parse its special tokens")
         added = " and, if the prompt already starts with BOS, ".join(str(count - 1) for count in counts)
-        return set(counts) == {
-            len(prefix) + 1
-        }, f"special tokens around a prompt: {added}; the model needs {len(prefix)}"
+        verdict = (
+            set(counts) == {len(prefix) + 1},
+            f"special tokens around a prompt: {added}; the model needs {len(prefix)}",
+        )
+        # Few servers notice a BOS that the prompt already has.
+        return Feature(*verdict) if counts[0] == len(prefix) + 1 else verdict
 
     async def _user_text(self) -> Verdict:
         token = self._other_control_token()
@@ -173,11 +177,11 @@ class GenerationProbe(Probe):
         if extra < _FEW:
             raise Unobservable("usage does not count the whole prompt")
         described = self.resolved.vocabulary.describe(token)
-        return extra >= 2 * _FEW, f"{_FEW} times {described} in a message make {extra} tokens"
+        return Feature(extra >= 2 * _FEW, f"{_FEW} times {described} in a message make {extra} tokens")
 
     async def _id_prompt(self) -> Verdict:
         try:
             count = (await self._call("/v1/completions", {"prompt": [100, 101, 102], "max_tokens": 1})).prompt_count
         except EngineError as error:
-            return False, f"a prompt of ids is refused: {excerpt(str(error), 200)}"
-        return count == 3, f"a prompt of 3 ids reaches the model as {count} tokens"
+            return Feature(False, f"a prompt of ids is refused: {excerpt(str(error), 200)}")
+        return Feature(count == 3, f"a prompt of 3 ids reaches the model as {count} tokens")

@@ -46,7 +46,6 @@ _LONG = "-long-input"
 _SERVE_FIXES_IT = Advice("; these checks pass with ", Command("serve", "--source"))
 # For embeddings this is 1 - cosine, and for rerankers the difference between two scores.
 _TOLERANCES = {"embedding": 0.001, "reranker": 0.05}
-_FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16.
 # A larger difference is not attributed to quantization.
 _WORST_QUANTIZATION = {"embedding": 0.1, "reranker": 1.0}
 
@@ -107,6 +106,8 @@ class RetrievalComparison:
         ]
         if self._resolved.source is None:
             return [*outcomes, Outcome("reference", "skip", "pass --source to compare with the original model")]
+        if self._resolved.source_is_relative:
+            return [*outcomes, Outcome("reference", "skip", "the source is only a relative, so its results differ")]
         reference = self._from_sentence_transformers()
         peer, best = "sentence-transformers", served
         if isinstance(reference, str):
@@ -176,7 +177,7 @@ class RetrievalComparison:
             if result.shape != right[text].shape:
                 return Outcome(name, "fail", f"the engine gives {result.size} numbers, and {peer} {right[text].size}")
             errors[text] = self._error(result, right[text])
-        is_quantized = any(tensor.type not in _FLOAT_TYPES for tensor in self._resolved.metadata.tensors.values())
+        is_quantized = self._resolved.metadata.is_quantized
         worst = max(errors, key=errors.__getitem__)
         unavoidable = max(self._error(best[text], right[text]) for text in texts) if best and is_quantized else 0
         holds = errors[worst] <= _TOLERANCES[kind] + min(unavoidable, _WORST_QUANTIZATION[kind])

@@ -13,12 +13,12 @@ from endmark.repair.diagnosis import Diagnosis
 from endmark.text import excerpt
 
 # Every correct conversion tokenizes these like its source.
-_PLAIN = (
+PLAIN_TEXTS = (
     PLAIN_TEXT,
     "Unquestionably idiosyncratic photosynthesizers",
     *(text for text in EVERYDAY_TEXTS if text == " ".join(text.split())),
 )
-_HARD = (*(text for text in TEXTS if text not in _PLAIN), "ﬁne Ａ café 🦙 \u2603\U0001d11e")
+_HARD = (*(text for text in TEXTS if text not in PLAIN_TEXTS), "ﬁne Ａ café 🦙 \u2603\U0001d11e")
 _MOST_ADDED_TOKENS = 512
 
 
@@ -37,21 +37,24 @@ async def compare_ids(
     if resolved.source.tokenizer.kind == UNIGRAM:
         hard = [text.strip() for text in hard]  # SentencePiece strips outer whitespace, and tokenizer.json may not.
     outcomes = []
-    for name, texts in ("ids", list(_PLAIN)), ("ids-hard-texts", hard):
-        both = zip(texts, await engine.tokenize(texts, parse_special=True), reference.encode(texts), strict=True)
-        wrong = [(text, ours, theirs) for text, ours, theirs in both if ours != theirs]
-        if not wrong:
-            outcomes.append(Outcome(name, "pass", f"the engine gives the source's ids for {len(texts)} texts"))
-            continue
-        text, ours, theirs = wrong[0]
-        example = _shown(text, TokenComparison.of(resolved, ours, theirs))
-        detail = f"{len(wrong)} of {len(texts)} texts get different ids; {example}"
-        if texts is hard and limitation:
-            see = Advice(f"{detail}; this cannot be fixed in GGUF metadata, see {limitation} in ", Command("check"))
-            outcomes.append(Outcome(name, "skip", see))
-        else:
-            outcomes.append(Outcome(name, "fail", detail))
+    for name, texts in ("ids", list(PLAIN_TEXTS)), ("ids-hard-texts", hard):
+        outcome = same_ids(name, resolved, texts, await engine.tokenize(texts, parse_special=True), reference)
+        if outcome.status == "fail" and texts is hard and limitation:
+            cause = f"{outcome.detail}; this cannot be fixed in GGUF metadata, see {limitation} in "
+            outcome = Outcome(name, "skip", Advice(cause, Command("check")))
+        outcomes.append(outcome)
     return outcomes
+
+
+def same_ids(
+    name: str, resolved: ResolvedModel, texts: list[str], ids: list[list[int]], reference: HfTokenizer
+) -> Outcome:
+    both = zip(texts, ids, reference.encode(texts), strict=True)
+    if not (wrong := [(text, ours, theirs) for text, ours, theirs in both if ours != theirs]):
+        return Outcome(name, "pass", f"the engine gives the source's ids for {len(texts)} texts")
+    text, ours, theirs = wrong[0]
+    example = _shown(text, TokenComparison.of(resolved, ours, theirs))
+    return Outcome(name, "fail", f"{len(wrong)} of {len(texts)} texts get different ids; {example}")
 
 
 def _shown(text: str, tokens: TokenComparison) -> str:

@@ -34,7 +34,7 @@ class TokenComparison:
 
     @classmethod
     def of(cls, resolved: ResolvedModel, engine: list[int], source: list[int] | None) -> "TokenComparison":
-        return cls(engine, source, _pieces(resolved, dict.fromkeys([*engine, *(source or ())])))
+        return cls(engine, source, readable_pieces(resolved, dict.fromkeys([*engine, *(source or ())])))
 
     @property
     def first_difference(self) -> int | None:
@@ -104,7 +104,7 @@ def source_chat_ids(resolved: ResolvedModel, reference: HfTokenizer, body: Json)
     return reference.encode([render_chat(source.templates, variables)])[0]
 
 
-def _pieces(resolved: ResolvedModel, ids: Iterable[int]) -> dict[int, str]:
+def readable_pieces(resolved: ResolvedModel, ids: Iterable[int]) -> dict[int, str]:
     """Returns each token's readable text. An incomplete UTF-8 character keeps the vocabulary's spelling."""
     vocabulary, applied = resolved.vocabulary, resolved.view(DEFAULT).applied.tokenizer
     beyond = resolved.source.tokens.texts if resolved.source else {}

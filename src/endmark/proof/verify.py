@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from endmark.backends.connect import chosen_backend, connect
+from endmark.backends.engine import Engine
 from endmark.backends.errors import EngineError
+from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.backends.launching import for_vectors, trained_context
 from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.checks.model import ResolvedModel
@@ -12,13 +14,16 @@ from endmark.contract.compare import Comparison, compare
 from endmark.contract.values import AppliedContract
 from endmark.errors import EngineFailed
 from endmark.locate.loader import LocatedModel, local_path
-from endmark.proof.chats import compare_chats, template_works
+from endmark.proof.chats import ChatEngine, compare_chats, template_works
 from endmark.proof.end_token import EndToken, table_of_gguf
+from endmark.proof.logprobs import compare_logprobs, with_cause
+from endmark.proof.next_tokens import NextTokens
 from endmark.proof.outcome import Outcome, pass_or_fail
+from endmark.proof.reference import single_file
 from endmark.proof.retrieval import RetrievalComparison
 from endmark.proof.stopping import answers_end, asking, stop_set
 from endmark.proof.token_ids import compare_ids, known_limitation
-from endmark.proof.tokens import reference_tokenizer
+from endmark.proof.tokens import reference_tokenizer, why_no_reference
 from endmark.repair.diagnosis import diagnose
 
 _CONTEXT = 2048
@@ -53,13 +58,29 @@ async def verify(model: LocatedModel, options: EngineOptions, max_tokens: int | 
                 await retrieval.run_unmodified(engine)
             else:
                 outcomes.append(Outcome("stop-set", *stop_set(resolved, differences)))
-                outcomes += [*template_works(diagnosis), *await compare_chats(resolved, engine, reference, limitation)]
+                differing = [each.chat for each in resolved.compared_with(engine.info.profile).of("template")]
+                chats = await compare_chats(resolved, ChatEngine(engine.chat_ids, differing), reference, limitation)
+                outcomes += [*template_works(diagnosis), *chats]
+                outcomes += [
+                    with_cause(each, diagnosis) for each in await _logprobs(model, resolved, engine, reference)
+                ]
                 end_token = EndToken(resolved, table_of_gguf(model))
                 outcomes += await answers_end(resolved, asking(engine), end_token, outcomes, max_tokens)
         outcomes += await retrieval.compare() if retrieval else ()
     except (EngineFailed, EngineError) as error:
         outcomes.append(Outcome("runs" if outcomes else "loads", "fail", error.message))
     return outcomes
+
+
+async def _logprobs(
+    model: LocatedModel, resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None
+) -> list[Outcome]:
+    if resolved.source is None:
+        return []
+    if reference is None:
+        return [Outcome("logprobs", "skip", why_no_reference(resolved))]
+    server, file = NextTokens(engine.client, engine.info.model, resolved, reference), single_file(model)
+    return [await compare_logprobs(resolved, server, file, engine.info.context, resolved.metadata.is_quantized)]
 
 
 def _check_added_special_tokens(resolved: ResolvedModel, applied: AppliedContract, differences: Comparison) -> Outcome:

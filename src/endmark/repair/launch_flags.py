@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from endmark.checks.model import ResolvedModel
+from endmark.contract.hyperparameters import spelled
 from endmark.engines.profile import ScoreSettings, StopOverride
 from endmark.engines.registry import PROFILES
 from endmark.errors import EndmarkError, UsageError
@@ -20,7 +21,7 @@ from endmark.repair.copy import staged
 from endmark.text import command_line
 
 _SCORE_TEMPLATE = "score_template.jinja"
-_OVERRIDE_TYPES = {ValueType.UINT32: "int", ValueType.BOOL: "bool", ValueType.STRING: "str"}
+_OVERRIDE_TYPES = {ValueType.UINT32: "int", ValueType.FLOAT32: "float", ValueType.BOOL: "bool", ValueType.STRING: "str"}
 # --override-kv holds 127 bytes, and new builds split it at commas.
 _OVERRIDE_WORD = re.compile(r"[\w.-]{1,127}", re.ASCII)
 
@@ -34,14 +35,13 @@ def has_flag_for(patch: Patch, edited: Metadata) -> bool:
         return True  # It reads neither.
     if patch.value is None or patch.value.type not in _OVERRIDE_TYPES:
         return False
-    return all(_OVERRIDE_WORD.fullmatch(word) for word in (patch.key, str(patch.value.data)))
+    return all(_OVERRIDE_WORD.fullmatch(word) for word in (patch.key, spelled(patch.value.data)))
 
 
 def override_flags(patch: Patch) -> list[str]:
     if (value := patch.value) is None or patch.key.startswith(keys.CHAT_TEMPLATE) or patch.key in keys.STOP_LISTS:
         return []
-    spelled = str(value.data).lower() if value.type is ValueType.BOOL else value.data
-    return ["--override-kv", f"{patch.key}={_OVERRIDE_TYPES[value.type]}:{spelled}"]
+    return ["--override-kv", f"{patch.key}={_OVERRIDE_TYPES[value.type]}:{spelled(value.data)}"]
 
 
 def launch_flags(

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from endmark.advice import Advice
 from endmark.backends.launching import StartableBackend
-from endmark.checks.catalogue import ABOUT_IDS, ABOUT_TEMPLATES
+from endmark.checks.catalogue import ABOUT_HYPERPARAMETERS, ABOUT_IDS, ABOUT_TEMPLATES
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve, resolve_patched
 from endmark.checks.template.agents import TEMPLATE_REFUSES
 from endmark.engines.registry import DEFAULT, PROFILES
 from endmark.errors import WriteError, WrongResults, reason
-from endmark.formats.gguf import keys
+from endmark.formats.gguf import hyperparameter_keys, keys
 from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.writer import encode_header
 from endmark.formats.loaded_model import ModelfilePatch
@@ -81,9 +81,12 @@ def loses_messages(model: LocatedModel) -> bool:
 
 
 def warn_of_what_remains(resolved: ResolvedModel, profile: str) -> None:
-    """The server corrects BOS, EOS and stop tokens itself, but relies on the engine's chat template and tokenizer."""
-    for found in diagnose(resolved, [profile]).findings if resolved.generates else ():
-        if found.severity == "error" and found.rule in ABOUT_IDS | ABOUT_TEMPLATES:
+    """The server corrects BOS, EOS and stop tokens itself, and tokenizes for an embedder or a reranker. For the rest it
+    relies on the engine.
+    """
+    left_to_the_engine = ABOUT_HYPERPARAMETERS | (ABOUT_IDS | ABOUT_TEMPLATES if resolved.generates else set())
+    for found in diagnose(resolved, [profile]).findings:
+        if found.severity == "error" and found.rule in left_to_the_engine:
             _log.warning("serving does not fix error[%s]: %s", found.rule, printable(found.evidence))
         elif found.rule == TEMPLATE_REFUSES.id and profile in found.engines and not resolved.lenient:
             _log.info("an agent's requests may fail without --lenient: %s", printable(found.evidence))
@@ -95,7 +98,8 @@ def _is_for_the_engine(patch: Patch, resolved: ResolvedModel) -> bool:
     """
     if isinstance(patch, ModelfilePatch):  # It is for Ollama's Modelfile.
         return False
-    return resolved.generates or patch.key.startswith(("tokenizer.ggml.", resolved.metadata.key("attention.")))
+    starts = ("tokenizer.ggml.", *map(resolved.metadata.key, ("attention.", *hyperparameter_keys.TYPES)))
+    return resolved.generates or patch.key.startswith(starts)
 
 
 def _digest(pieces: Iterable[bytes]) -> str:
@@ -122,8 +126,8 @@ def _cached_copy(model: LocatedModel, patches: tuple[Patch, ...]) -> LocatedMode
         location = replace(model.location, parts=tuple(part.fetched() for part in model.location.parts), ollama=None)
         write_output(model._replace(location=location), patches, paths, force=True, progress=None)
     location = replace(model.location, parts=tuple(map(LocalPart, paths)))
-    header, metadata = HeaderReader().read(location)
-    return model._replace(location=location, header=header, loaded=replace(model.loaded, metadata=metadata))
+    header, weights = HeaderReader().read(location)
+    return model._replace(location=location, header=header, loaded=replace(model.loaded, metadata=weights.metadata))
 
 
 def _clear(folder: Path, keep: str) -> None:

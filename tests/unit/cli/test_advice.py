@@ -64,7 +64,8 @@ def rules(model, **options):
 
 class TestSymptoms:
     def test_each_row_has_a_test(self):
-        assert len(ROWS.keys() - FAULTS.keys()) == 7
+        """`tests/real/test_probe.py` has the one for "It is worse on this server"."""
+        assert len(ROWS.keys() - FAULTS.keys()) == 8
 
     @pytest.mark.parametrize("symptom", FAULTS)
     def test_a_repair(self, tmp_path, symptom):

@@ -66,7 +66,8 @@ def outcomes_document(outcomes: Iterable[Outcome]) -> dict[str, Any]:
 
 def _outcome_document(outcome: Outcome) -> dict[str, Any]:
     answers = [{"question": each.question, "text": each.text, "ended": each.has_ended} for each in outcome.answers]
-    document = {"name": outcome.name, "status": outcome.status, "detail": str(outcome.detail)}
+    document: dict[str, Any] = {"name": outcome.name, "status": outcome.status, "detail": str(outcome.detail)}
+    document |= {"lacking_feature": True} if outcome.is_lacking_feature else {}
     return document | ({"answers": answers} if answers else {})
 
 

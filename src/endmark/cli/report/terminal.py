@@ -130,13 +130,28 @@ def repair_lines(repair: "Repair", undo_command: str | None, check_command: str)
 
 def comparison_lines(before: Sequence[Outcome], after: Sequence[Outcome]) -> Iterator[str]:
     """The checks of two runs of `verify`, side by side, with the detail of each side that has something to say."""
-    runs = [{name: (status, detail) for name, status, detail, _ in run} for run in (before, after)]
+    runs = [{each.name: (each.status, each.detail) for each in run} for run in (before, after)]
     rows = [("check", "before", "after", "detail")]
     for name in dict.fromkeys([*runs[1], *runs[0]]):
         (old, old_detail), (new, new_detail) = (run.get(name, ("", "")) for run in runs)
         rows.append((name, old, new, new_detail or old_detail))
         rows += [("", "", "", f"before: {old_detail}")] if old_detail and new_detail not in ("", old_detail) else []
     return table(rows)
+
+
+def probe_lines(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """One table in three parts. `outcomes` are in the order of those."""
+    _, *rows = table([("check", "status", "detail"), *((each.name, each.status, each.detail) for each in outcomes)])
+    parts: dict[str, list[str]] = {
+        "Faults in this deployment": [],
+        "Features that the server lacks": [],
+        "Other checks": [],
+    }
+    for outcome, row in zip(outcomes, rows, strict=True):
+        list(parts.values())[2 if outcome.status != "fail" else outcome.is_lacking_feature].append(row)
+    for index, (title, part) in enumerate(parts.items()):
+        if part or not index:
+            yield from [""] * bool(index) + [style(f"{title}:", "bold") + ("" if part else " none found"), *part]
 
 
 def change_lines(changes: Sequence["Change"], skipped: Sequence[Skipped]) -> Iterator[str]:

@@ -66,6 +66,7 @@ class Build(NamedTuple):
     """The normalizer and whitespace keys that it reads."""
     needs_causal_key: bool = False
     reads_suppress: bool = False
+    reads_local_rope_base: bool = False
     passes_parts_on: bool = False
     """Whether no message's text parts are joined for a template that loops over a user's (`jinja/caps.cpp`)."""
     reads_pair_keys: bool = False
@@ -135,6 +136,7 @@ _NEWEST_JINJA = _B9222_JINJA._replace(
 
 B9222 = B5649._replace(
     name="b9222",
+    reads_local_rope_base=True,
     needs_causal_key=False,
     dense_layers={"gemma-embedding": 2},
     yes_no_heads=("qwen3", "qwen3vl"),

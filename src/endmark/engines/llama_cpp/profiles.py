@@ -19,6 +19,7 @@ from endmark.contract.values import (
 from endmark.contract.vocabulary import TokenType
 from endmark.engines.chat_templates import gguf_template
 from endmark.engines.llama_cpp.builds import BUILDS, NEWEST, Build
+from endmark.engines.llama_cpp.hyperparameters import applied_hyperparameters
 from endmark.engines.llama_cpp.tokenization import applied_tokenizer, is_bidirectional
 from endmark.engines.llama_cpp.vocab import LlamaVocab, load_vocab
 from endmark.engines.profile import EngineView, Profile, UnknownTokenizer
@@ -72,6 +73,7 @@ def read(model: LoadedModel, kind: Kind, build: Build = NEWEST, *, is_server: bo
         "pooling.prompt": True,
         "pooling.attention": is_bidirectional(metadata),
         "infill": _infill(metadata, vocab),
+        "hyperparameters": applied_hyperparameters(model, build),
     }
     values |= _after_conversion(model) if model.is_hf_folder else _from_tensors(metadata, build)
     if not is_server and kind == "reranker":
@@ -124,6 +126,7 @@ def _after_conversion(model: LoadedModel) -> dict[str, object]:
         "rerank.answers": Unknown(reason),
         "pooling.attention": Unknown(reason),
         "pooling.dense": 0,
+        "hyperparameters": Unknown(reason),
     }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from endmark.formats.gguf.values import ByteOrder, Value
 
-F32 = 0
+F32, F16, BF16 = FLOAT_TYPES = (0, 1, 30)
 # ggml type id: (values per block, bytes per block).
 _BLOCKS = {
     0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 9: (32, 36),

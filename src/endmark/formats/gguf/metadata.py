@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from endmark.contract.vocabulary import Vocabulary
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.header import F32, Header, Tensor
+from endmark.formats.gguf.header import F32, FLOAT_TYPES, Header, Tensor
 from endmark.formats.gguf.reader import MAX_ARRAY_ITEMS
 from endmark.formats.gguf.values import Value, ValueType
 from endmark.models.names import ModelNames
@@ -111,6 +111,17 @@ class Metadata:
     def is_whole_model(self) -> bool:
         """Whether it has weights and their sizes, and is not a vocabulary alone."""
         return keys.EMBEDDINGS in self.tensors and self.key("embedding_length") in self.values
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.type not in FLOAT_TYPES for tensor in self.tensors.values())
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether its keys describe a model's layers. That holds for a vocabulary that the converter wrote, too."""
+        return all(
+            self.key(size) in self.values for size in ("block_count", "embedding_length", "attention.head_count")
+        )
 
     @property
     def embedding_rows(self) -> int | None:

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.hyperparameter_keys import TYPES, parsed, set_hyperparameter
 from endmark.formats.gguf.key_patches import set_flag, set_pooling, set_text, set_token
 from endmark.formats.gguf.metadata import Metadata, Patch
 from endmark.text import excerpt
 
-Overrides = Mapping[str, str | int | bool]
+Overrides = Mapping[str, str | int | float | bool]
 
 _ALIASES = {"sep": "seperator", "separator": "seperator", "pad": "padding", "unk": "unknown"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -41,10 +42,15 @@ def _parse(name: str, value: str, metadata: Metadata) -> Patch:
         return set_pooling(metadata, mode)
     if name in ("pre", keys.PRE_TOKENIZER):
         return set_text(keys.PRE_TOKENIZER, value)
-    key = _KEYS.get(_short(name))
-    if key is None:
+    if (key := name.removeprefix(metadata.key(""))) in TYPES:
+        if (number := parsed(key, value)) is None:
+            raise UsageError(f"--set {excerpt(name)}: {excerpt(value)} is no value for this {TYPES[key].name} key")
+        return set_hyperparameter(metadata, key, number)
+    key = _KEYS.get(_short(name), "")
+    if not key:
         known = ", ".join([*_KEYS, "pooling", "pre"]).replace("seperator", "sep")
-        raise UsageError(f"--set cannot change {excerpt(name)}; it takes {known}, or their full keys")
+        takes = f"{known}, a hyperparameter such as rope.freq_base, or their full keys"
+        raise UsageError(f"--set cannot change {excerpt(name)}; it takes {takes}")
     if key not in keys.FLAGS:
         return set_token(metadata, key, _token(name, value, metadata))
     if value.lower() not in _TRUTH:

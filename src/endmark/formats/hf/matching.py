@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from endmark.contract.vocabulary import TokenType, Vocabulary
 from endmark.formats.hf.tokens import SourceToken
+from endmark.formats.kinship import Kinship, Proof
 from endmark.text import excerpt
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 # Fine-tunes rename or add a few tokens; another model's vocabulary differs nearly everywhere.
 TOLERATED_SHARE = 0.02
 _PADDING_TOKEN = re.compile(r"\[PAD\d+\]")
+_OF_A_FOLDER = Proof(Kinship.OWN)
 
 
 class MatchedSource(NamedTuple):
@@ -21,10 +23,20 @@ class MatchedSource(NamedTuple):
     source: "Source"
     vocabulary: Vocabulary
     named: bool
-    """Whether the user named it with --source.
+    """Whether the user named it with --source, or it was looked up and proved to be the GGUF's own.
 
-    One that was only found beside the GGUF never changes the model's kind.
+    One that only lies beside the GGUF never changes the model's kind.
     """
+    proof: Proof = _OF_A_FOLDER
+    found: str = ""
+    """If it was looked up: its name, and how it was found."""
+    withheld: "Source | None" = None
+    """For a relative: all of it, whereas `source` has only what a relative is evidence for."""
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it may overrule a setting that a fine-tune could have changed."""
+        return self.proof.kinship is Kinship.OWN or (self.named and self.proof.kinship is Kinship.UNPROVED)
 
     def by_text(self, text: str | None) -> int | None:
         return None if text is None else self.token(SourceToken(self.source.tokens.ids.get(text), text))

@@ -65,6 +65,10 @@ def read_modules(files: Files) -> tuple[Module, ...]:
     return tuple(_module(files, entry) for entry in listing.items())
 
 
+def transformer_folder(modules: tuple[Module, ...]) -> str:
+    return next((module.folder for module in modules if module.type == "Transformer"), "")
+
+
 def read_module_config(files: Files, folder: str) -> Node:
     """The settings of the Transformer module."""
     configs = (read_json(files, f"{folder}sentence_{stem}_config.json") for stem in SENTENCE_CONFIG_NAMES)

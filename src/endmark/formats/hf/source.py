@@ -1,7 +1,7 @@
 """Reads all that the files of a Hugging Face model, the "source" of a GGUF, say about its token contract."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from endmark.contract.tokenizer import Tokenizer
@@ -13,6 +13,7 @@ from endmark.formats.hf.disagreements import Disagreement, decoder_contradiction
 from endmark.formats.hf.encoding import Encoding, read_encoding
 from endmark.formats.hf.eos_ids import EosIds, read_eos_ids
 from endmark.formats.hf.files import SOURCE_BESIDE_GGUFS, Files, Folder, Node, has_source_files, read_json
+from endmark.formats.hf.hyperparameters import StatedHyperparameters, read_hyperparameters
 from endmark.formats.hf.malformed import BOM, Malformation, find_malformations
 from endmark.formats.hf.modules import (
     Module,
@@ -23,8 +24,10 @@ from endmark.formats.hf.modules import (
     read_modules,
     read_pooling,
     read_prompts,
+    transformer_folder,
 )
 from endmark.formats.hf.post_processor import AddedTokens, read_added_tokens
+from endmark.formats.hf.sizes import read_sizes
 from endmark.formats.hf.tasks import other_task
 from endmark.formats.hf.tokenizer_json import read_tokenizer
 from endmark.formats.hf.tokens import SourceTokens, read_tokens
@@ -82,6 +85,7 @@ class Source:
     text_architectures: tuple[str, ...]
     model_names: tuple[str, ...]
     sizes: Mapping[str, int]
+    hyperparameters: StatedHyperparameters
 
     @property
     def name(self) -> str:
@@ -98,6 +102,19 @@ class Source:
     def is_classifier(self) -> bool:
         return hf_classes.has_sequence_classifier(self.architectures)
 
+    def as_relative(self) -> "Source":
+        """Without what was trained with these very weights: the kind, the pooling, the prompts and later layers."""
+        return replace(
+            self,
+            is_bidirectional=None,
+            modules=(),
+            pooling=None,
+            prompts=Prompts({}, None),
+            dimensions=None,
+            score_activation="Identity",
+            declared=None,
+        )
+
     def adds_by_class(self, role: str) -> bool:
         """Whether the tokenizer's class adds the `bos` or `eos` token, whatever the post-processor says.
 
@@ -113,7 +130,7 @@ def read_source(files: Files) -> Source:
     if not has_source_files(files):
         raise SourceError(f"{files.name}: not a source model: it has no tokenizer.json or config.json")
     modules = read_modules(files)
-    folder = next((module.folder for module in modules if module.type == "Transformer"), "")
+    folder = transformer_folder(modules)
     tokenizer, tokenizer_config, config, generation = (
         read_json(files, f"{folder}{stem}.json")
         for stem in ("tokenizer", "tokenizer_config", "config", "generation_config")
@@ -123,8 +140,6 @@ def read_source(files: Files) -> Source:
     model_type = config["model_type"].get(str, "")
     architectures = tuple(node.require(str) for node in config["architectures"].one_or_more())
     flags = {flag: tokenizer_config[flag] for flag in ("add_bos_token", "add_eos_token")}
-    size_keys = ("hidden_size", "vocab_size", "type_vocab_size")
-    sizes = {key: (text_config[key] or config[key]).value for key in size_keys}
     library_config = read_json(files, "config_sentence_transformers.json")
     module_config = read_module_config(files, folder)
     activation = (
@@ -174,7 +189,8 @@ def read_source(files: Files) -> Source:
         architectures=architectures,
         text_architectures=tuple(node.require(str) for node in text_config["architectures"].one_or_more()),
         model_names=(_model_name(files.name), _model_name(config["_name_or_path"].get(str, ""))),
-        sizes={key: size for key, size in sizes.items() if isinstance(size, int)},
+        sizes=read_sizes(config),
+        hyperparameters=read_hyperparameters(config),
     )
 
 

@@ -12,6 +12,7 @@ from endmark.formats.gguf.metadata import Patch
 from endmark.formats.hf.chat_templates import PROCESSOR_FILES, TemplateInFile
 from endmark.formats.hf.eos_ids import EosIdsPatch
 from endmark.formats.hf.files import Node, read_bytes
+from endmark.formats.hf.hyperparameters import ConfigValue
 from endmark.formats.hf.malformed import CleanedFile
 from endmark.formats.hf.modules import pooling_settings
 from endmark.formats.hf.restoring import TokenizerOfBase
@@ -71,6 +72,8 @@ class FolderWriter:
             config = self._document(self._source.folder + _TOKENIZER_CONFIG).get(dict, {})
             for name, path, restored in patch.values(self._source, config):
                 self._set(name, path, restored)
+        elif isinstance(patch, ConfigValue):
+            self._set(patch.file, list(patch.path), patch.content)
         elif isinstance(patch, TemplateInFile):
             self._set(patch.key, ["chat_template"], patch.template)
         elif patch.key in _ROLES and value is not None:

@@ -31,6 +31,7 @@ from endmark.formats.gguf.key_patches import (
 )
 from endmark.formats.gguf.metadata import NewTensor, Patch
 from endmark.formats.gguf.values import Value, ValueType, uint32
+from endmark.repair.gguf.hyperparameters import hyperparameter_patches
 from endmark.text import excerpt
 
 Patches = tuple[Patch, ...]
@@ -84,6 +85,9 @@ def gguf_patches(model: ResolvedModel, view: EngineView, edit: Edit) -> Patches:
             return _first_that_works(
                 model, view, edit, [(set_text(keys.RERANK_PROMPT, value) if value else remove(keys.RERANK_PROMPT),)]
             )
+    group, _, name = edit.aspect.partition(".")
+    if group == "hyperparameters":
+        return _first_that_works(model, view, edit, [hyperparameter_patches(metadata, name, value)])
     return _tokenizer(model, view, edit)
 
 

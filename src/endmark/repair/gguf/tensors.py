@@ -28,9 +28,10 @@ def _fetch(model: LocatedModel, patch: NewTensor) -> TensorData:
         assert matched is not None
         tensor = Safetensors(matched.source.files, patch.origin).read("linear.weight")
     else:
-        # Prefer the source's rows, which are not quantized, but only if the user named the source. Files that merely
-        # lie beside the GGUF may come from another training run.
-        weights = Safetensors(matched.source.files, matched.source.folder) if matched and matched.named else None
+        # Prefer the source's rows, which are not quantized, but only if the user named the source. A relative has other
+        # rows, and files that merely lie beside the GGUF may come from another training run.
+        is_own = matched is not None and matched.named and not model.loaded.source_is_relative
+        weights = Safetensors(matched.source.files, matched.source.folder) if matched and is_own else None
         names = [LM_HEAD_TENSOR] if patch.origin == keys.OUTPUT else [LM_HEAD_TENSOR, *TIED_EMBEDDING_TENSORS]
         if weights and (name := next((name for name in names if name in weights), None)):
             tensor = weights.read(name, patch.rows)

@@ -90,6 +90,10 @@ def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Sett
     if lacking and lacking.applied:
         cause = Advice("this file has only some of the dense layers; ", Command("fix", "--source"), " adds the rest")
         raise WrongResults("vectors", cause)
+    relative = resolved.matched_source.withheld if resolved.matched_source else None
+    if relative and sum(module.dense is not None for module in relative.modules) > left.applied.dense_layers:
+        why = "the source has dense layers that this file lacks, and is only a relative of it; name its own source"
+        raise WrongResults("vectors", f"{why}, or pass --force to use this one's layers")
     if resolved.source and resolved.source.modules:
         after, normalizes = layers.after_pooling(resolved.source, skip_dense=not lacking)
     elif lacking:
@@ -198,6 +202,9 @@ class _RerankerChoice:
         if unmet := self._unmet_requirement(layout, route):
             advice = "--source needs the model's safetensors" if engine.launch else "leave out --upstream"
             raise WrongResults("scores", f"the engine's own rerank route may not {unmet}; {advice}")
+        if route.errors and resolved.source_is_relative:
+            cause = "this file needs its own source's head, and the source is only a relative of it; name that source"
+            raise WrongResults("scores", f"{cause}, or pass --force to use this one's head")
         _refuse_wrong_scores(route, engine)
         activation = layers.identity if route.output == "final score" else self._activation()
         return EngineRouteReranker(inputs=inputs, activation=activation, route=route)

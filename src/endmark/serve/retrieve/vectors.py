@@ -39,13 +39,16 @@ async def pooled(engine: Engine, inputs: Sequence[Sequence[int]], pooling: str, 
     if engine.info.pools:
         groups = in_groups(inputs, len, _TOKENS_PER_CALL)
         return np.concatenate([await pooled_by_engine(engine, group) for group in groups])
-    skips, modes = iter(skipped), pooling.split("+")
+    skips = iter(skipped)
     vectors: list[Array] = []
     for group in in_groups(inputs, len, _VECTORS_PER_CALL):
         for rows in await _token_vectors(engine, group):
-            skip = min(next(skips, 0), len(rows) - 1)
-            vectors.append(np.concatenate([_pool(rows, mode, skip) for mode in modes]))
+            vectors.append(pool(rows, pooling, skip=min(next(skips, 0), len(rows) - 1)))
     return np.stack(vectors)
+
+
+def pool(rows: Array, pooling: str, skip: int = 0) -> Array:
+    return np.concatenate([_pool(rows, mode, skip) for mode in pooling.split("+")])
 
 
 def _pool(all_rows: Array, mode: str, skip: int) -> Array:

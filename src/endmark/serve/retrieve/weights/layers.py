@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from endmark.errors import ModelError, SourceError
-from endmark.formats.gguf.header import TensorData
+from endmark.errors import SourceError
+from endmark.formats.gguf.arrays import as_array
 from endmark.formats.hf.modules import Dense
 from endmark.formats.hf.source import Source
 from endmark.locate.loader import LocatedModel
@@ -19,16 +19,6 @@ from endmark.text import excerpt
 
 Array: TypeAlias = NDArray[np.float32]
 Layer: TypeAlias = Callable[[Array], Array]
-
-
-def as_array(tensor: TensorData) -> Array:
-    from gguf import GGMLQuantizationType, dequantize
-
-    try:
-        rows = np.frombuffer(tensor.data, np.uint8).reshape(*reversed(tensor.shape[1:]), -1)
-        return np.asarray(dequantize(rows, GGMLQuantizationType(tensor.type)), dtype=np.float32)
-    except (ValueError, NotImplementedError) as error:
-        raise ModelError(f"cannot decode a tensor of ggml type {tensor.type}: {error}") from error
 
 
 def read_gguf_array(model: LocatedModel, name: str, rows: Sequence[int] | None = None) -> Array:
