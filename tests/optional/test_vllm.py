@@ -87,7 +87,7 @@ class TestBehindServe:
     def test_serve_fixes_the_wrong_eos(self, server, folder):
         assert answer(server.engine)[2] > RIGHT_ANSWER[2]
         assert answer(server) == RIGHT_ANSWER
-        assert "fail" not in probe(server, "--source", folder).values()
+        assert {name for name, status in probe(server, "--source", folder).items() if status == "fail"} == {"ids"}
 
     @pytest.mark.parametrize(
         ("path", "prompt"), [("/v1/chat/completions", QUESTION), ("/v1/completions", {"prompt": "One, two, one, two,"})]
@@ -161,7 +161,8 @@ def test_export_fixes_the_wrong_eos(folder, tmp_path):
         )
         failed = ("special-stop-string", "user-text-stays-text")
         assert probe(engine).items() >= (dict.fromkeys(passed, "pass") | dict.fromkeys(failed, "fail")).items()
-        assert probe(engine, model=SMOL).items() >= dict.fromkeys(("ids", "chats", "logprobs"), "pass").items()
+        # transformers 5 drops the step of SmolLM2's pre-tokenizer that splits digits.
+        assert probe(engine, model=SMOL).items() >= {"ids": "fail", "chats": "pass", "logprobs": "pass"}.items()
 
 
 def test_configurations_without_loading_weights(folder, tmp_path):

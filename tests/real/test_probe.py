@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from transformers import AutoTokenizer
 
 from support import real_models
 from support.architectures import tiny
@@ -15,7 +16,7 @@ from support.command import assert_refused, checks, failed, run
 from support.engines import endmark_server, free_port, llama_server, newest_llama_server
 from support.headers import chatml
 from support.hub import LoopbackServer
-from support.real_models import E5, SMOL, converted, quantized, rewrite
+from support.real_models import E5, SMOL, converted, editable_copy, quantized, rewrite
 
 BASE = "llama.rope.freq_base"
 STOCK_LLAMA_SERVER = {"min-tokens", "stop-token-ids", "special-stop-string", "user-text-stays-text"}
@@ -97,6 +98,27 @@ def test_a_wrong_template_and_tokenizer_are_told_from_features(tmp_path):
 def test_a_server_with_only_a_chat_route(flags, logprobs):
     with llama_server(converted(SMOL), "-c", 1024, *flags) as server, with_only_chat(server) as front:
         assert statuses(checks("probe", front.url, "--model", SMOL)) == ["pass", "pass", logprobs]
+
+
+def test_a_server_that_tokenizes_with_transformers(tmp_path):
+    """As vLLM does. The advice is tried too."""
+
+    class Tokenizing(LoopbackServer):
+        def answer(self, request):
+            text = json.loads(request.body or "{}").get("prompt")
+            reply = (
+                {"tokens": tokenizer.encode(text)} if request.path == "/tokenize" and text else {"data": [{"id": "m"}]}
+            )
+            return 200, {}, json.dumps(reply).encode()
+
+    generic = editable_copy(SMOL, tmp_path / "generic", tokenizer_config={"tokenizer_class": "PreTrainedTokenizerFast"})
+    for folder, detail in (
+        (SMOL, 'set tokenizer_class to "PreTrainedTokenizerFast"'),
+        (generic, "gives the source's ids"),
+    ):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        with Tokenizing() as server:
+            assert detail in checks("probe", server.url, "--model", SMOL)["ids"]["detail"]
 
 
 def test_it_is_worse_on_this_server(tmp_path):

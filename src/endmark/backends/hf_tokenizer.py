@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
@@ -36,6 +36,13 @@ class HfTokenizer:
         """With `force_parse_special`, special tokens are parsed even without --parse-special."""
         tokenizer = self._parsing if force_parse_special else self._tokenizer
         return [_ids(tokenizer, text) for text in texts]
+
+    def split_by(self, pattern: str) -> "HfTokenizer":
+        """The same byte-level tokenizer, with this pattern as its whole pre-tokenizer."""
+        copy = Tokenizer.from_str(self._tokenizer.to_str())
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        copy.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+        return HfTokenizer(copy, parse_special=True)
 
     @cached_property
     def _parsing(self) -> Tokenizer:

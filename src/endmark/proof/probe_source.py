@@ -16,6 +16,7 @@ from endmark.errors import SourceError
 from endmark.formats.template.chats import ONE_TURN, PLAIN, TWO_TURNS, WITH_SYSTEM
 from endmark.formats.template.probes import BOS, EOS
 from endmark.formats.template.render import render_probes
+from endmark.models.hf_classes import GENERIC_TOKENIZER, PATTERN_OF_TOKENIZER_CLASS
 from endmark.proof.chats import ChatEngine, compare_chats, probe_requests, with_bos
 from endmark.proof.logprobs import compare_logprobs
 from endmark.proof.next_tokens import NextTokens
@@ -77,7 +78,10 @@ class SourceProbe(Probe):
         is_byte_level = self.resolved.source is not None and self.resolved.source.tokenizer.kind == BYTE_LEVEL
         texts = list(dict.fromkeys([*PLAIN_TEXTS, *filter(str.isascii, TEXTS if is_byte_level else ())]))
         with suppress(EngineError, *MALFORMED):
-            return [same_ids("ids", self.resolved, texts, [await self._tokenize(t) for t in texts], self._reference)]
+            ids = [await self._tokenize(text) for text in texts]
+            outcome = same_ids("ids", self.resolved, texts, ids, self._reference)
+            cause = self._by_tokenizer_class(texts, ids) if outcome.status == "fail" else ""
+            return [outcome._replace(detail=outcome.detail + cause)]
         framed = [_FRAME.format(text) for text in ("it", *texts)]
         ours = [await self._count({"messages": [{"role": "user", "content": text}]}) for text in framed]
         theirs = list(map(len, self._reference.encode(framed)))
@@ -86,6 +90,16 @@ class SourceProbe(Probe):
             return True, f"by usage.prompt_tokens, {len(texts)} texts get as many tokens as in the source"
         example = f'"{excerpt(wrong[0][0])}" gets {_more_or_fewer(wrong[0][1])} than in the source'
         return False, f"by usage.prompt_tokens, {len(wrong)} of {len(texts)} texts are split differently; {example}"
+
+    def _by_tokenizer_class(self, texts: list[str], ids: list[list[int]]) -> str:
+        """The cause, if the server splits text as transformers 5 does for the source's tokenizer class."""
+        assert self.resolved.source is not None
+        name = self.resolved.source.tokenizer_class
+        pattern = PATTERN_OF_TOKENIZER_CLASS.get(name.removesuffix("Fast"))
+        if pattern is None or self._reference.split_by(pattern).encode(texts) != ids:
+            return ""
+        cause = f"that is how transformers 5 splits text for a {excerpt(name)}, whatever tokenizer.json says"
+        return f'; {cause}, so if the server is built on it, set tokenizer_class to "{GENERIC_TOKENIZER}"'
 
     async def _rendered_ids(self, body: Json) -> list[int]:
         return await self._tokenize((await self._call("/apply-template", body))["prompt"], add_special=True)

@@ -123,3 +123,9 @@ def test_a_folder_that_transformers_4_misreads(tmp_path, parameters, added):
     notes = [each.severity for each in endmark.check(folder).findings if each.rule == "hyperparameter-spelling"]
     assert (notes, endmark.fix(folder, in_place=True).after.findings) == (["note"] * bool(added), ())
     assert json.loads((folder / "config.json").read_text()) == json.loads(before) | added
+
+
+@pytest.mark.parametrize(("model_type", "is_misread"), [("granite", True), ("bitnet", False), ("qwen3_5_text", False)])
+def test_only_what_transformers_4_loads_can_be_misread(tmp_path, model_type, is_misread):
+    findings = endmark.check(write_folder(tmp_path, config=NEWER | {"model_type": model_type})).findings
+    assert ("hyperparameter-spelling" in {each.rule for each in findings}) == is_misread

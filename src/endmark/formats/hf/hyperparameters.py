@@ -12,6 +12,7 @@ from endmark.errors import SourceError
 from endmark.formats.gguf.metadata import NonKeyPatch
 from endmark.formats.hf.files import Node
 from endmark.models.hyperparameters import CONFIG_DEFAULTS, ROPE_TYPE_ALIASES, TEXT_MODEL_TYPES, WITH_MSCALE_ALL_DIM
+from endmark.models.transformers_4 import DEFAULT_ROPE_BASES
 from endmark.text import excerpt
 
 # The keys that are a hyperparameter by themselves, with their types.
@@ -30,7 +31,6 @@ _PLAIN: dict[str, tuple[str, type]] = {
 _OFF_IF_NULL = (names.SLIDING_WINDOW, names.ATTENTION_SOFTCAP, names.FINAL_SOFTCAP)
 # Dynamic scaling starts only past the context length.
 _UNSCALED = ("default", "dynamic", "mrope")
-_USUAL_BASE = 1e4
 _LOCAL_BASE = "rope_local_base_freq"
 _PARTIAL = "partial_rotary_factor"
 
@@ -149,11 +149,13 @@ class _Reader:
             yield _PARTIAL, self._parameters[_PARTIAL]
 
     def older_spellings(self) -> Iterator[ConfigValue]:
-        config, defaults = self._config, {"rope_theta": _USUAL_BASE, _PARTIAL: 1.0, **self._defaults}
+        if self._type not in DEFAULT_ROPE_BASES:
+            return
+        config, defaults = self._config, {"rope_theta": DEFAULT_ROPE_BASES[self._type], **self._defaults}
         missing = {
             key: newer.value
             for key, newer in self._spellings()
-            if newer and not config[key] and not is_same(_number(newer), defaults[key])
+            if newer and not config[key] and not is_same(_number(newer), defaults.get(key))
         }
         if not config["rope_scaling"].value and (kind := self._rope_type(self._parameters)) != "default":
             settings = self._parameters.get(dict, {}).items()
