@@ -48,12 +48,16 @@ def with_lora(weights, share=0.01, targets=("attn_q", "attn_v")):
     return {place: each + update if place[1] in targets else each for place, each in weights.items()}
 
 
-def write_gguf(path, weights, quantization="F32", keys=None, arch="llama", general=None, template=None):
+def write_gguf(
+    path, weights, quantization="F32", keys=None, arch="llama", general=None, template=None, has_template=True
+):
     model, writer = healthy_chat(), gguf.GGUFWriter(path, arch)
     writer.add_tokenizer_model("gpt2")
     writer.add_token_list(model.tokens)
     writer.add_token_types(model.types)
     writer.add_token_merges(["y e"])
+    if not has_template:
+        del model.values["tokenizer.chat_template"]
     values = model.values | typed(arch, KEYS | (keys or {})) | typed("general", general or {})
     for key, value in (values | typed("tokenizer", {"chat_template": template})).items():
         writer.add_key_value(key, *value)

@@ -87,11 +87,19 @@ def _is_end_of_chat_prompt(model: IdentifiedModel, kind: Kind, position: Positio
     return position == "suffix" and kind == "chat" and model.metadata.architecture not in ENCODER_DECODER_ARCHITECTURES
 
 
+def _is_relative_of_another_kind(model: IdentifiedModel, kind: Kind) -> bool:
+    """An embedder appends EOS where its base model does not."""
+    relative = model.matched_source.withheld if model.matched_source else None
+    return relative is not None and (relative.declared is None) != (kind in GENERATORS)
+
+
 def _by_source_or_family(model: IdentifiedModel, kind: Kind, position: Position) -> AddedIds | None:
     vocabulary, family, matched = model.vocabulary, model.family, model.matched_source
     if _is_end_of_chat_prompt(model, kind, position):
         return AddedIds((), (Evidence("chat template", "a chat prompt", "ends where the answer starts"),))
     texts, verb = getattr(family, position, None), _VERBS[position]
+    if position == "suffix" and _is_relative_of_another_kind(model, kind):
+        matched = None
     if matched and not (position == "prefix" and family and family.leaves_prefix_to_template):
         added = matched.source.added_tokens
         stated: Sequence[SourceToken] | None = getattr(added, position)

@@ -1,9 +1,10 @@
 """The numbers in a header that change the output: RoPE, sliding window, norm epsilon, softcapping, experts, context."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from endmark.advice import Advice, Command
-from endmark.checks.findings import CONVERT_AGAIN, UPGRADE, WILL_NOT_LOAD, Problem, Rule, warning
+from endmark.checks.findings import CONVERT_AGAIN, RESTORE, UPGRADE, WILL_NOT_LOAD, Problem, Rule, note, warning
 from endmark.checks.model import ResolvedModel
 from endmark.checks.preconditions.key_types import KEY_TYPE
 from endmark.contract import hyperparameters as names
@@ -16,9 +17,14 @@ from endmark.engines.llama_cpp.hyperparameters import hyperparameters_of, unknow
 from endmark.engines.llama_cpp.vocab import LlamaVocab
 from endmark.formats.gguf import hyperparameter_keys as keys
 from endmark.formats.gguf.hyperparameter_keys import keys_of, set_hyperparameter, stated
+from endmark.formats.gguf.hyperparameter_limits import head_size, impossible_keys, why_impossible
+from endmark.formats.gguf.key_patches import changes
 from endmark.formats.hf.sizes import LAYERS, WIDTH, differing_sizes
 from endmark.models.hyperparameters import ARCHITECTURES
 from endmark.text import excerpt, listed
+
+if TYPE_CHECKING:
+    from endmark.formats.hf.hyperparameters import StatedHyperparameters
 
 ROPE_BASE = Rule("""hyperparameter-rope-base: The RoPE base is not the source's `rope_theta`.
     Without `rope.freq_base`, llama.cpp takes 10,000. Short answers may look right, and the model gets worse as the text
@@ -44,7 +50,11 @@ CONTEXT = Rule("""hyperparameter-context: The context length is shorter than the
     except in a BERT, which does not load unless the key is the size of its table of positions.""")
 SPELLING = Rule("""hyperparameter-spelling: A folder has its RoPE settings only as transformers 5 spells them.
     transformers 4 ignores `rope_parameters` and takes its defaults, such as a base of 10,000, and so does every tool
-    that is built on it. This is a note. The repair adds `rope_theta` and `rope_scaling`, so that both agree.""")
+    that is built on it. This is a note. The repair adds `rope_theta` and `rope_scaling`, so that both agree. It is an
+    error if `rope_scaling` was added by hand, which makes version 5 lose the base too, and a warning if the two
+    spellings contradict each other.""")
+NOT_TAKEN = Rule("""hyperparameter-not-taken: The file that `fix --from` names has other hyperparameters too.
+    `--from` takes only the tokenizer's keys. This is a note, with the `--set` that takes the rest.""")
 
 _WORSE = "results will be worse than the source's"
 _WORSE_IF_LONG = f"{_WORSE}, most of all for long texts,"
@@ -82,6 +92,9 @@ def _of_gguf(model: ResolvedModel) -> AspectValue:
         return model.unverified(assumed, f"endmark has no table of them for {kinds}")
     if other_size := next(differing_sizes(source.sizes, model.metadata), None):
         return model.unverified(assumed, f"the source has other sizes: {other_size[1]}")
+    for name, value in config.values.items():
+        if cause := why_impossible(model.metadata, name, value):
+            return model.unverified(assumed, f"the source does not fit the GGUF: {config.evidence[name]}, but {cause}")
     values = Known({**config.values, **chosen})
     return model.unverified(values, config.why_incomplete) if config.why_incomplete else values
 
@@ -161,6 +174,11 @@ def check_header(model: ResolvedModel, comparison: Comparison, vocab: LlamaVocab
             patches = () if meant is None else (set_hyperparameter(metadata, key, meant),)
             evidence = f"{metadata.key(key)} is stored as {value.type_name}, but must be {wanted.name}"
             yield Problem(KEY_TYPE, WILL_NOT_LOAD, evidence, CONVERT_AGAIN, patches=patches, topic=key)
+    for name, evidence in impossible_keys(metadata):
+        if not comparison.of(f"hyperparameters.{name}"):  # Otherwise the source gives the value.
+            is_whole = name == names.ROPE_DIMENSIONS and ARCHITECTURES[metadata.architecture].rotates_whole_heads
+            patches = (set_hyperparameter(metadata, keys.KEY_OF[name], head_size(metadata)),) if is_whole else ()
+            yield Problem(_RULES[name][0], "the model will not run", evidence, RESTORE, patches=patches, topic=name)
     key, table = keys.KEY_OF[names.CONTEXT], metadata.tensors.get(keys.POSITION_EMBEDDINGS)
     rows, context = table.shape[1] if table and len(table.shape) == 2 else 0, stated(metadata, key)
     if 0 < rows < 1 << 32 and context != rows:
@@ -170,9 +188,31 @@ def check_header(model: ResolvedModel, comparison: Comparison, vocab: LlamaVocab
 
 
 def check_model(model: ResolvedModel) -> Iterator[Problem]:
-    if not (model.is_hf_folder and model.source and (patches := model.source.hyperparameters.unread_by_version_4)):
+    if model.source:
+        yield from _spelling(model.source.hyperparameters, model.is_hf_folder)
+    if left := changes(model.metadata, model.hyperparameters_of_other):
+        settings = (word for patch in left for word in ("--set", patch.shown.replace(" = ", "=")))
+        evidence = f"it has {listed(patch.shown for patch in left)}, and --from takes only the tokenizer's keys"
+        advice = Advice("to take these too: ", Command("fix", *settings))
+        yield note(NOT_TAKEN, "the other file also has other hyperparameters", evidence, advice)
+
+
+def _spelling(config: "StatedHyperparameters", is_the_model: bool) -> Iterator[Problem]:
+    if config.contradiction and is_the_model:
+        summary = "transformers 4 and 5 will run the model with different RoPE settings"
+        yield warning(SPELLING, summary, config.contradiction, "give both the value that the model was trained with")
+    if not (patches := config.unread_by_version_4):
         return
-    summary = "transformers 4, and every tool that is built on it, will run the model with the wrong RoPE settings"
-    lacking = listed(patch.key for patch in patches)
-    evidence = f"{excerpt(patches[0].file)} has rope_parameters, which only transformers 5 reads, and lacks {lacking}"
-    yield Problem(SPELLING, summary, evidence, patches=patches, severity="note")
+    file, lacking = excerpt(patches[0].file), listed(patch.key for patch in patches)
+    if config.loses_base_in_version_5:
+        summary = f"transformers will run the {'model' if is_the_model else 'source'} with the wrong RoPE base"
+        evidence = f"{file} has rope_scaling, so rope_parameters is ignored, and it lacks {lacking}"
+        yield (
+            Problem(SPELLING, summary, evidence, patches=patches)
+            if is_the_model
+            else warning(SPELLING, summary, evidence, "run `fix` on the source")
+        )
+    elif is_the_model:
+        summary = "transformers 4, and every tool that is built on it, will run the model with the wrong RoPE settings"
+        evidence = f"{file} has rope_parameters, which only transformers 5 reads, and lacks {lacking}"
+        yield Problem(SPELLING, summary, evidence, patches=patches, severity="note")

@@ -108,6 +108,8 @@ class LoadedModel:
     """Of every set of templates that the file has, or that a repair may give it."""
     requested: tuple[Patch, ...] = ()
     """What the user wants written, by `--from` and `--template`. A repair starts with these."""
+    hyperparameters_of_other: tuple[Patch, ...] = ()
+    """The keys of the file that `--from` names, which it does not take."""
     has_chosen_template: bool = False
     lenient: bool = False
     manifest: OllamaSettings | None = None

@@ -2,11 +2,14 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from endmark.contract.hyperparameters import spelled
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.hyperparameter_keys import TYPES, parsed, set_hyperparameter, stated
 from endmark.formats.gguf.key_patches import remove, set_templates
 from endmark.formats.gguf.metadata import Metadata, Patch
 from endmark.formats.gguf.values import Value, ValueType
@@ -59,10 +62,12 @@ def template_patches(fix_options: FixOptions, loaded: LoadedModel, metadata: Met
     return set_templates(metadata, templates)
 
 
-def borrowed_keys(fix_options: FixOptions, weights: GgufWeights, revision: str | None) -> tuple[Patch, ...]:
-    """The patches that give `own` the other file's tokenizer keys, and no more of them."""
+def with_keys_of_other(
+    loaded: LoadedModel, fix_options: FixOptions, weights: GgufWeights, revision: str | None
+) -> LoadedModel:
+    """With the patches that give the model the other file's tokenizer keys, and no more of them."""
     if fix_options.other is None:
-        return ()
+        return loaded
     from endmark.locate.proving import prove_weights
 
     found = find_one(os.fspath(fix_options.other), revision)
@@ -78,12 +83,17 @@ def borrowed_keys(fix_options: FixOptions, weights: GgufWeights, revision: str |
     if not fix_options.force and (cause := _another_name(own, other)):
         raise UsageError(f"{found.name} is another model: {cause}")
     held = [key for key in {**own.values, **other.values} if key.startswith("tokenizer.")]
-    return tuple(
+    requested = tuple(
         Patch(key, other.values[key], f"{excerpt(key)} = {_shown(other.values[key])}")
         if key in other.values
         else remove(key)
         for key in held
     )
+    numbers = (
+        (key, parsed(key, spelled(stated(other, key)))) for key in TYPES if stated(other, key) != stated(own, key)
+    )
+    theirs = tuple(set_hyperparameter(own, key, value) for key, value in numbers if value is not None)
+    return replace(loaded, requested=requested, hyperparameters_of_other=theirs)
 
 
 def _shown(value: Value) -> str:

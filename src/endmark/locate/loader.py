@@ -17,7 +17,7 @@ from endmark.formats.loaded_model import GoTemplate, LoadedModel, ModelfilePatch
 from endmark.formats.ollama.manifest import OllamaModel
 from endmark.formats.template.lenient import with_prelude, without_prelude
 from endmark.formats.template.render import render_go_probes, render_probes
-from endmark.locate.fix_options import OWN_TEMPLATE, FixOptions, borrowed_keys, template_patches
+from endmark.locate.fix_options import OWN_TEMPLATE, FixOptions, template_patches, with_keys_of_other
 from endmark.locate.headers import HeaderReader
 from endmark.locate.hub_models import RepositoryWithoutVocabulary
 from endmark.locate.location import LocalPart, Location
@@ -92,7 +92,7 @@ class Loader:
             files_beside=frozenset(name for name in _CONFIGS if found.neighbours and found.neighbours.has(name)),
         )
         loaded = self._with_source(loaded, weights, found)
-        loaded = replace(loaded, requested=borrowed_keys(self._fix_options, weights, self._own_revision))
+        loaded = with_keys_of_other(loaded, self._fix_options, weights, self._own_revision)
         return LocatedModel(found.name, self._rendered(loaded, found.ollama), found, header)
 
     def _with_source(self, loaded: LoadedModel, weights: GgufWeights, found: Location) -> LoadedModel:

@@ -62,6 +62,7 @@ class Architecture(NamedTuple):
     """What it reads in `yarn_log_multiplier` for an `mscale_all_dim` of 1, if it reads that key."""
     never_off: tuple[str, ...] = ()
     """Those that a value of 0 does not turn off."""
+    rotates_whole_heads: bool = True
 
 
 _ROPE = {names.CONTEXT: None, names.RMS_EPSILON: None, names.ROPE_BASE: 1e4}
@@ -82,10 +83,12 @@ ARCHITECTURES = {
     "gemma2": Architecture(("gemma2",), _ROPE | _GEMMA2, {}, never_off=tuple(_GEMMA2)),
     "gemma3": Architecture(("gemma3_text",), _GEMMA3 | {names.FINAL_SOFTCAP: None}, {}),
     "gemma-embedding": Architecture(("gemma3_text",), _GEMMA3, {}, never_off=(names.SLIDING_WINDOW,)),
-    "phi3": Architecture(("phi3",), _ROPE),
-    "glm4": Architecture(("glm4",), _ROPE),
-    "glm4moe": Architecture(("glm4_moe",), _ROUTED | {names.EXPERT_GATING: "sigmoid"}),
-    "deepseek2": Architecture(("deepseek_v3",), _ROUTED | {names.EXPERT_GATING: "softmax"}, mscale_unit=0.1),
+    "phi3": Architecture(("phi3",), _ROPE, rotates_whole_heads=False),
+    "glm4": Architecture(("glm4",), _ROPE, rotates_whole_heads=False),
+    "glm4moe": Architecture(("glm4_moe",), _ROUTED | {names.EXPERT_GATING: "sigmoid"}, rotates_whole_heads=False),
+    "deepseek2": Architecture(
+        ("deepseek_v3",), _ROUTED | {names.EXPERT_GATING: "softmax"}, mscale_unit=0.1, rotates_whole_heads=False
+    ),
     "bert": Architecture(
         ("bert", "distilbert", "roberta", "xlm-roberta", "camembert"),
         {names.CONTEXT: None, names.LAYER_NORM_EPSILON: None},

@@ -48,14 +48,13 @@ async def compare_logprobs(
     tolerance = _TOLERANCE if is_quantized is False else _TOLERANCE_IF_QUANTIZED
     if early <= tolerance and late <= tolerance:
         return Outcome(_NAME, "pass", detail)
+    # With the file's own weights, `check` can name the cause at no cost.
+    if not reference.has_the_files_weights and (closer := _closer_setting(reference, sampled[1], late)):
+        return Outcome(_NAME, "fail", f"{detail}; the server seems to run with {closer}")
     if reference.has_the_files_weights or is_quantized is False or np.isnan(early + late):
         return Outcome(_NAME, "fail", f"{detail}; up to {tolerance} is normal")
     if late > _MOST_GROWTH * early + tolerance:
-        return Outcome(
-            _NAME, "fail", f"{detail}; quantization does not grow so, but a wrong RoPE setting or window does"
-        )
-    if closer := _closer_setting(reference, sampled[1], late):
-        return Outcome(_NAME, "fail", f"{detail}; the server seems to run with {closer}")
+        return Outcome(_NAME, "fail", f"{detail}; it grows along the text, as with a wrong RoPE setting or window")
     exact = "" if file else "; to be sure, give the GGUF that the server runs as --model, with --source"
     return Outcome(_NAME, "skip", f"{detail}, which quantization can explain{exact}")
 

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 import endmark
+from support.bench import found
 from support.command import assert_refused, run
 from support.weights import random_weights, with_lora, write_folder, write_gguf
 
@@ -22,8 +23,8 @@ def check(tmp_path):
         check.source = write_folder(tmp_path / "source", weights, config=config)
         report = endmark.check(check.model, source=check.source, **options)
         check.findings = [each for each in report.findings if each.rule.startswith(("hyperparameter-", "key-type"))]
-        found = [(each.rule.removeprefix("hyperparameter-"), each.severity, each.fixable) for each in check.findings]
-        return found + [each.reason.partition("because ")[2] for each in report.skipped if "hyperparam" in each.reason]
+        rules = [(each.rule.removeprefix("hyperparameter-"), each.severity, each.fixable) for each in check.findings]
+        return rules + [each.reason.partition("because ")[2] for each in report.skipped if "hyperparam" in each.reason]
 
     return check
 
@@ -129,3 +130,47 @@ def test_a_folder_that_transformers_4_misreads(tmp_path, parameters, added):
 def test_only_what_transformers_4_loads_can_be_misread(tmp_path, model_type, is_misread):
     findings = endmark.check(write_folder(tmp_path, config=NEWER | {"model_type": model_type})).findings
     assert ("hyperparameter-spelling" in {each.rule for each in findings}) == is_misread
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "rule"),
+    [
+        ("rope.dimension_count", 32, "rope-dimensions"),
+        ("expert_used_count", 2, "experts"),
+        ("rope.freq_base", 0.0, "rope-base"),
+    ],
+)
+def test_a_value_that_cannot_run_is_found_and_never_written(tmp_path, key, value, rule):
+    report = endmark.check(write_gguf(tmp_path / "bad.gguf", OWN, keys={key: value}))
+    assert found(report, "error") == {f"hyperparameter-{rule}": "error"}
+    assert_refused(
+        run("fix", write_gguf(tmp_path / "m.gguf", OWN), "--set", f"{key}={value}"), "keep the model from running"
+    )
+
+
+@pytest.mark.parametrize("config", [{"head_dim": 128}, {"model_type": "mixtral"}])
+def test_a_config_that_does_not_fit_the_file(check, config):
+    (skipped,) = check(config=config)
+    assert skipped.startswith("the source does not fit the GGUF")
+
+
+def test_rope_scaling_that_was_added_to_a_newer_config(check):
+    config = NEWER | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}}
+    assert check(YARN, config) == [("spelling", "warning", False)]
+    assert found(endmark.fix(check.source, in_place=True).before, "error") == {"hyperparameter-spelling": "error"}
+    assert endmark.check(check.model, source=check.source).findings == ()
+
+
+def test_a_folder_whose_spellings_disagree(tmp_path):
+    folder = write_folder(tmp_path, config={"rope_parameters": {"rope_theta": 1e4}})
+    assert found(endmark.check(folder), "warning") == {"hyperparameter-spelling": "warning"}
+
+
+def test_from_says_how_to_take_the_hyperparameters_too(tmp_path):
+    old, new = (
+        write_gguf(tmp_path / "old.gguf", OWN, keys={"rope.freq_base": None}),
+        write_gguf(tmp_path / "new.gguf", OWN),
+    )
+    printed = run("fix", old, "--from", new).stdout
+    again = run(*shlex.split(printed.partition("take these too: endmark")[2].splitlines()[0]), cwd=tmp_path)
+    assert ("not-taken" in again.stdout, endmark.diff(tmp_path / "fixed.gguf", new)) == (False, [])

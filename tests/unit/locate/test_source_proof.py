@@ -46,7 +46,7 @@ def test_an_unknown_architecture_may_have_its_weights_scaled_by_the_converter(tm
 
 
 @pytest.mark.parametrize("weights", [OTHER, None])
-@pytest.mark.parametrize("size", ["hidden_size", "num_hidden_layers", "num_attention_heads"])
+@pytest.mark.parametrize("size", ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_local_experts"])
 def test_another_model(tmp_path, model, size, weights):
     source = write_folder(tmp_path / "other", weights, config={size: 2})
     for command in "check", "fix", "show":
@@ -70,6 +70,15 @@ def test_a_relative_gives_no_pooling_or_dense_layers_without_force(tmp_path, mod
     assert (repair.edits, found(repair.before, "error", "warning")) == ((), {"source-relative": "warning"})
     assert endmark.fix(file, source=source, force=True).edits == ("llama.pooling_type = 1 (mean)",)
     assert endmark.show(model(), source=source).kind == "chat"
+
+
+def test_a_relative_of_another_kind_says_nothing_of_an_appended_eos(tmp_path, model):
+    embedder = write_folder(
+        tmp_path / "embedder", MERGED, pooling="lasttoken", single="$A <|endoftext|>", chat_template=None
+    )
+    base = endmark.show(model(has_template=False), source=embedder)
+    assert (base.kind, base.contract.suffix) == ("base", ())
+    assert endmark.show(model(keys={"pooling_type": 3}), source=embedder).contract.suffix == (259,)
 
 
 def test_from_a_relative_needs_force(model):

@@ -8,6 +8,7 @@ from endmark.contract.values import NOT_APPLICABLE, AspectValue, Known, Unknown
 from endmark.engines.llama_cpp.builds import Build
 from endmark.formats.gguf import hyperparameter_keys as keys
 from endmark.formats.gguf.hyperparameter_keys import KEY_OF, stated
+from endmark.formats.gguf.hyperparameter_limits import head_size
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.loaded_model import LoadedModel
 from endmark.models.hyperparameters import ARCHITECTURES, Architecture
@@ -49,7 +50,7 @@ def hyperparameters_of(metadata: Metadata, build: Build) -> Hyperparameters:
     values |= {names.ROPE_FACTORS: table} if metadata.tensors else {}
     count = stated(metadata, KEY_OF[names.ROPE_DIMENSIONS])
     return values | {
-        names.ROPE_DIMENSIONS: _head_size(metadata) if count is None else count,
+        names.ROPE_DIMENSIONS: head_size(metadata) if count is None else count,
         names.ROPE_SCALING: _scaling(metadata, architecture, has_long_factors=table == "longrope"),
     }
 
@@ -65,14 +66,6 @@ def _value(metadata: Metadata, architecture: Architecture, name: str) -> Any:
     if not value and name in (*_OFF_IF_ZERO, *architecture.never_off):
         return "0, which does not turn it off" if name in architecture.never_off else None
     return value
-
-
-def _head_size(metadata: Metadata) -> int:
-    width, heads, size = (
-        metadata.integer(metadata.key(key)) or 0
-        for key in ("embedding_length", "attention.head_count", "attention.key_length")
-    )
-    return size or (heads and width // heads)
 
 
 def _scaling(metadata: Metadata, architecture: Architecture, has_long_factors: bool) -> RopeScaling:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from endmark.errors import UsageError
 from endmark.formats.gguf import keys
-from endmark.formats.gguf.hyperparameter_keys import TYPES, parsed, set_hyperparameter
+from endmark.formats.gguf.hyperparameter_keys import KEY_OF, TYPES, parsed, set_hyperparameter
+from endmark.formats.gguf.hyperparameter_limits import impossible_keys
 from endmark.formats.gguf.key_patches import set_flag, set_pooling, set_text, set_token
 from endmark.formats.gguf.metadata import Metadata, Patch
 from endmark.text import excerpt
@@ -30,6 +31,9 @@ def parse_overrides(overrides: Overrides, metadata: Metadata) -> tuple[Patch, ..
         patch = _parse(name, str(value), metadata)
         if patches.setdefault(patch.key, patch) != patch:
             raise UsageError(f"--set gives {patch.key} two different values")
+    for name, cause in impossible_keys(metadata.edited(patches.values())):
+        if metadata.key(KEY_OF[name]) in patches:
+            raise UsageError(f"--set would keep the model from running: {cause}")
     return tuple(patches.values())
 
 

@@ -53,6 +53,10 @@ class StatedHyperparameters(NamedTuple):
     why_incomplete: str
     unread_by_version_4: tuple[ConfigValue, ...]
     """What only `rope_parameters` says, as transformers 4 spells it."""
+    loses_base_in_version_5: bool
+    """Whether `rope_scaling` was added beside `rope_parameters`, which transformers 5 then ignores too."""
+    contradiction: str
+    """Where the two spellings disagree."""
 
     @property
     def is_known_type(self) -> bool:
@@ -76,7 +80,11 @@ def read_hyperparameters(config: Node) -> StatedHyperparameters:
             reader.read_rope()
     except SourceError as error:
         why_incomplete = str(error).removeprefix(f"{config.source}: ")
-    return StatedHyperparameters(model_type, reader.values, reader.evidence, why_incomplete, older)
+    has_one_table = _LOCAL_BASE not in CONFIG_DEFAULTS.get(model_type, {})
+    loses_base = any(each.path[-1] == "rope_theta" for each in older) and has_one_table and own["rope_scaling"].value
+    return StatedHyperparameters(
+        model_type, reader.values, reader.evidence, why_incomplete, older, bool(loses_base), reader.contradiction
+    )
 
 
 def _number(node: Node, default: Any = None, kind: type = float) -> Any:
@@ -84,7 +92,7 @@ def _number(node: Node, default: Any = None, kind: type = float) -> Any:
     if not node:
         return default
     if type(node.value) not in (int, float) or not 0 <= node.value < (1 << 32 if kind is int else 1e38):
-        raise node.wrong("a number from 0 to 4294967295" if kind is int else "a number that is not negative")
+        raise node.wrong(f"a number from 0 to {'4294967295' if kind is int else '1e38'}")
     return kind(node.value)
 
 
@@ -99,6 +107,7 @@ class _Reader:
         self._defaults = CONFIG_DEFAULTS.get(model_type) or {key: None for key in _PLAIN if key in config}
         self.values: dict[str, Any] = {}
         self.evidence: dict[str, Evidence] = {}
+        self.contradiction = ""
 
     @property
     def has_rope(self) -> bool:
@@ -184,7 +193,8 @@ class _Reader:
             older = config["rope_scaling"][key] or config[key]
             if newer and older and not is_same(_number(newer), _number(older)):
                 places = " and ".join(f"{node.place.lstrip('.')} is {spelled(node.value)}" for node in (older, newer))
-                raise SourceError(f"in {config.file}, {places}, so transformers 4 and 5 run different models")
+                self.contradiction = f"in {config.file}, {places}"
+                raise SourceError(f"{self.contradiction}, so transformers 4 and 5 run different models")
             stated[key] = newer or older
         for key, name in ("rope_theta", names.ROPE_BASE), (_LOCAL_BASE, names.LOCAL_ROPE_BASE):
             if key in stated:
@@ -208,6 +218,8 @@ class _Reader:
     def _read_scaling(self, node: Node) -> None:
         kind, factor = self._rope_type(node), _number(node["factor"])
         scaling = RopeScaling()
+        if kind in ("linear", "yarn") and "factor" not in node:
+            raise node["factor"].wrong("a number")
         if kind == "linear" and factor not in (None, 0, 1):
             scaling = RopeScaling(kind, factor)
         elif kind in ("yarn", "longrope"):

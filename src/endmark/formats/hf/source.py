@@ -103,13 +103,14 @@ class Source:
         return hf_classes.has_sequence_classifier(self.architectures)
 
     def as_relative(self) -> "Source":
-        """Without what was trained with these very weights: the kind, the pooling, the prompts and later layers."""
+        """Without what was trained with these very weights: the kind, pooling, prompts, length and later layers."""
         return replace(
             self,
             is_bidirectional=None,
             modules=(),
             pooling=None,
             prompts=Prompts({}, None),
+            encoding=self.encoding._replace(max_length=None, lengths={}),
             dimensions=None,
             score_activation="Identity",
             declared=None,
