@@ -3,13 +3,12 @@
 import subprocess
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 import endmark
 from support.command import assert_refused, run
 from support.engines import llama_cpp
-from support.real_models import E5, MINILM, MS_MARCO, SMOL, SMOL_BASE, converted, editable_copy, quantized, snapshot
+from support.real_models import E5, MINILM, MS_MARCO, SMOL, SMOL_BASE, converted, lora_merge, quantized, snapshot
 from support.tiny_models import variant
 from support.warm import refused, serving
 from support.weights import random_weights, verdict, with_lora, write_folder, write_gguf
@@ -18,15 +17,7 @@ RERANK = {"query": "Where is Paris?", "documents": ["Paris is in France."]}
 
 
 def test_a_base_and_a_lora_merge_are_relatives(tmp_path):
-    merged = editable_copy(SMOL, tmp_path / "merged")
-    weights = load_file(file := merged / "model.safetensors")
-    torch.manual_seed(0)
-    for name, each in weights.items():
-        if name.endswith(("q_proj.weight", "v_proj.weight")):
-            update = torch.randn(len(each), 8) @ torch.randn(8, each.shape[1])
-            weights[name] = (each + update * 0.01 * each.float().norm() / update.norm()).to(each.dtype)
-    file.unlink()
-    save_file(weights, file)
+    merged = lora_merge(SMOL, tmp_path / "merged", share=0.01)
     for model in converted(SMOL), converted(SMOL, "q8_0"), quantized(SMOL, "Q4_K_M"):
         assert [verdict(model, source) for source in (SMOL, SMOL_BASE, merged)] == ["own", "relative", "relative"]
 

@@ -72,6 +72,22 @@ def editable_copy(repo, folder, **changes):
     return folder
 
 
+def lora_merge(repo, folder, share):
+    """The source with a LoRA on its query and value matrices, whose size is `share` of theirs."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(file := editable_copy(repo, folder) / "model.safetensors")
+    torch.manual_seed(0)
+    for name, each in weights.items():
+        if name.endswith(("q_proj.weight", "v_proj.weight")):
+            update = torch.randn(len(each), 8) @ torch.randn(8, each.shape[1])
+            weights[name] = (each + update * share * each.float().norm() / update.norm()).to(each.dtype)
+    file.unlink()
+    save_file(weights, file)
+    return folder
+
+
 FOLDER_FAULTS = {
     "the base model's id": {"eos_token_id": 0},
     "no id": {"eos_token_id": None, "_from_model_config": False},
