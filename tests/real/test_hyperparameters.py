@@ -9,6 +9,8 @@ from gguf import GGUFValueType as T
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import endmark
+from endmark.backends.reference_model import from_gguf, logprobs_after
+from endmark.locate.loader import load_one
 from endmark.models.hyperparameters import ARCHITECTURES, CONFIG_DEFAULTS
 from support import real_models
 from support.architectures import CONFIGS, CONTEXT, EMBEDDER, tiny
@@ -155,6 +157,16 @@ def test_both_spellings_mean_the_same(name, tmp_path):
     (both / "config.json").write_text(json.dumps(config))
     assert np.array_equal(in_transformers(both), right)
     assert about_hyperparameters(endmark.check(model, source=both)) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["llama llama3", "mistral", "qwen2 yarn", "qwen3", "qwen3_moe", "gemma2", "phi3 longrope"]
+)
+def test_the_reference_for_logprobs_is_the_source_with_the_ggufs_weights(name):
+    model, source = tiny(name)
+    loaded = load_one(model, source, None, None).loaded
+    found = logprobs_after(from_gguf(loaded.source, model, loaded.metadata), IDS, [len(IDS)])[0]
+    assert found == pytest.approx(in_transformers(source), abs=1e-4)
 
 
 def test_frequency_factors_need_a_new_conversion(tmp_path):

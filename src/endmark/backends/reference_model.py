@@ -16,6 +16,7 @@ from endmark.errors import EngineFailed
 from endmark.formats.gguf import keys
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.hf.source import Source
+from endmark.models.hf_classes import MODEL_TYPE_FOR_GGUF
 
 # The default leaves out Gemma 2's softcapping of attention.
 _EXACT = {"dtype": torch.float32, "attn_implementation": "eager"}
@@ -35,6 +36,9 @@ def from_gguf(source: Source, path: Path, metadata: Metadata) -> Any:
     """A language model with the GGUF's dequantized weights, under the source's config."""
     with _running("the GGUF's weights"):
         config = load_pretrained(transformers.AutoConfig, source.files, subfolder=source.folder).get_text_config()
+        if other_type := MODEL_TYPE_FOR_GGUF.get(config.model_type):
+            settings = {key: value for key, value in config.to_dict().items() if key != "model_type"}
+            config = transformers.AutoConfig.for_model(other_type, **settings)
         config.vocab_size = metadata.embedding_rows
         config.tie_word_embeddings = keys.OUTPUT not in metadata.tensors
         vars(config).pop("quantization_config", None)

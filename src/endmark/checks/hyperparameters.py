@@ -154,8 +154,9 @@ def _why_uncertain(model: ResolvedModel, comparison: Comparison, name: str, is_s
         back = Command("fix", "--set", f"{key}={spelled(value)}", "--set", f"context_length={wanted[names.CONTEXT]}")
         advice = Advice("short texts may get a little worse; if you need no long ones: ", back)
         return f"the GGUF's context is {contexts}, so its publisher has probably extended it on purpose", advice
-    # A fine-tune may have been trained with other values than its base, but none is trained without a key.
-    is_lost = not is_stated and name not in (names.ROPE_SCALING, names.ROPE_FACTORS)
+    # A fine-tune may have been trained with other values than its base, most often for a longer context.
+    has_same_context = wanted.get(names.CONTEXT) == actual.get(names.CONTEXT)
+    is_lost = not is_stated and has_same_context and name not in (names.ROPE_SCALING, names.ROPE_FACTORS)
     if model.matched_source and not (model.matched_source.is_trusted or is_lost):
         settle = "to be sure, check again with the model's own source, weights included, as --source"
         return "the source may be another training run, with other settings", settle

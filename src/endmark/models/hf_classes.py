@@ -39,6 +39,9 @@ LM_HEAD_MODULES = ("lm_head", "embed_out")
 OUTPUT_TENSOR = r"(^|\.)(lm_head|embed_out)(\.base_layer)?\.weight$|^output\.weight$"
 TIED_EMBEDDING_TENSORS = ("model.embed_tokens.weight", "embed_tokens.weight")
 
+# transformers loads the GGUF of such a model type only as another, which differs in nothing but a sliding window.
+MODEL_TYPE_FOR_GGUF = {"mistral": "llama"}
+
 # Models that endmark does not handle, by the end of the class name in `architectures`.
 UNSUPPORTED_CLASSES = {
     "a masked language model": ("ForMaskedLM", "ForPreTraining"),

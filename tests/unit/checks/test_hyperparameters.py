@@ -57,6 +57,8 @@ def test_a_longer_context_on_purpose(check, keys, rule, tmp_path):
 
 def test_a_relative_restores_a_lost_key_and_overrules_none(check):
     assert check({"rope.freq_base": None}, weights=with_lora(OWN)) == [("rope-base", "error", True)]
+    of_the_base = {"rope.freq_base": None, "context_length": 2048}
+    assert {each[1:] for each in check(of_the_base, weights=with_lora(OWN))} == {("warning", False)}
     assert check({"rope.freq_base": 1e4}, weights=with_lora(OWN)) == [("rope-base", "warning", False)]
     assert endmark.fix(check.model, source=check.source, force=True).edits == ()
 
