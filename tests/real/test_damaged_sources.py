@@ -14,7 +14,7 @@ from endmark.formats.gguf.values import string
 from support import sweep
 from support.bench import found
 from support.command import run
-from support.real_models import MINILM, SMOL, SMOL_VLM, editable_copy, snapshot
+from support.real_models import MINILM, SMOL, SMOL_VLM, editable_copy, snapshot, tokenizer_of, without_weights
 from support.spoiling import Original, strings
 from support.tokenizing import token_ids
 
@@ -31,43 +31,43 @@ def ids_of(folder):
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
     for loader in AutoTokenizer, AutoConfig, GenerationConfig:
-        loader.from_pretrained(snapshot(SMOL)).save_pretrained(folder)
-    assert ids_of(folder) != ids_of(snapshot(SMOL)), "transformers no longer drops the Digits step"
+        loader.from_pretrained(tokenizer_of(SMOL)).save_pretrained(folder)
+    assert ids_of(folder) != ids_of(tokenizer_of(SMOL)), "transformers no longer drops the Digits step"
     return folder
 
 
 def test_a_source_that_lost_a_step_changes_no_gguf(saved):
     repair = endmark.fix(sweep.shrunk(SMOL), source=saved)
     assert (repair.edits, found(repair.before, "error", "warning")) == ((), {"source-tokenizer": "warning"})
-    assert run("verify", sweep.shrunk(SMOL), "--source", saved).stdout.count("may be damaged") == 2
+    assert run("verify", sweep.shrunk(SMOL), "--source", saved).stdout.count("may be damaged") == 3
 
 
 def test_the_user_settles_what_the_evidence_does_not(saved, tmp_path):
     bare = Original(sweep.shrunk(SMOL)).write(tmp_path / "bare.gguf", pre=None)
     repair = endmark.fix(bare, source=saved)
     assert (repair.edits, repair.before.ok, "--set pre=smollm" in repair.before.findings[0].cure) == ((), False, True)
-    for name, right in ("smollm", snapshot(SMOL)), ("gpt-2", saved):
+    for name, right in ("smollm", tokenizer_of(SMOL)), ("gpt-2", saved):
         fixed = endmark.fix(bare, source=saved, overrides={"pre": name}, output=tmp_path / f"{name}.gguf")
         assert (found(fixed.after, "error", "warning"), token_ids(fixed.output, TEXTS)) == ({}, ids_of(right))
 
 
 def test_the_base_model_repairs_a_gguf_that_followed_a_damaged_source(tmp_path):
     harmed = Original(sweep.shrunk(SMOL)).write(tmp_path / "harmed.gguf", pre=string("gpt-2"))
-    fixed = endmark.fix(harmed, source=snapshot(SMOL), output=tmp_path / "fixed.gguf").output
-    assert token_ids(fixed, TEXTS) == ids_of(snapshot(SMOL))
+    fixed = endmark.fix(harmed, source=tokenizer_of(SMOL), output=tmp_path / "fixed.gguf").output
+    assert token_ids(fixed, TEXTS) == ids_of(tokenizer_of(SMOL))
 
 
 def test_truncated_merges_in_transformers(tmp_path):
     def ids_in_transformers(path):
         return AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name).encode("committee")
 
-    original, options = Original(sweep.shrunk(SMOL)), {"source": snapshot(SMOL), "engines": ["transformers"]}
+    original, options = Original(sweep.shrunk(SMOL)), {"source": tokenizer_of(SMOL), "engines": ["transformers"]}
     truncated = original.write(tmp_path / "truncated.gguf", merges=strings(list(original["merges"].data)[:2000]))
     repair = endmark.fix(truncated, output=tmp_path / "fixed.gguf", **options)
     assert (found(repair.before, "error"), repair.after.ok) == ({"tokenizer-merges": "error"}, True)
-    right = AutoTokenizer.from_pretrained(snapshot(SMOL)).encode("committee")
+    right = AutoTokenizer.from_pretrained(tokenizer_of(SMOL)).encode("committee")
     assert [ids_in_transformers(path) == right for path in (truncated, repair.output)] == [False, True]
-    assert [each.check for each in repair.after.skipped] == ["transformers"]
+    assert [each.check for each in repair.after.skipped] == ["transformers", "source-unproved"]
 
 
 def test_a_byte_level_vocabulary_under_metaspace(tmp_path):
@@ -75,7 +75,7 @@ def test_a_byte_level_vocabulary_under_metaspace(tmp_path):
     garbling = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert garbling.decode(garbling.encode("a b").ids) == "ab"
     assert found(endmark.check(folder), "error") == {"source-tokenizer": "error"}
-    repair = endmark.fix(sweep.shrunk(SMOL), source=folder)
+    repair = endmark.fix(sweep.shrunk(SMOL), source=without_weights(folder))
     assert (repair.edits, found(repair.before, "error", "warning")) == ((), {"source-tokenizer": "warning"})
 
 
@@ -171,5 +171,5 @@ def test_a_processor_and_a_tokenizer_each_take_their_own_template(tmp_path):
 def test_an_export_has_the_sampling_defaults_of_config_json(tmp_path):
     source = editable_copy(SMOL, tmp_path / "model", config={"do_sample": True, "temperature": 0.3, "top_p": 0.8})
     (source / "generation_config.json").unlink()
-    generation = endmark.for_transformers(sweep.shrunk(SMOL), source=source)[1]
+    generation = endmark.for_transformers(sweep.shrunk(SMOL), source=without_weights(source))[1]
     assert (generation.do_sample, generation.temperature, generation.top_p) == (True, 0.3, 0.8)

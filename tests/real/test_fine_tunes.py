@@ -46,8 +46,11 @@ def test_a_lora_with_frozen_embeddings_fails_in_transformers_and_in_llama_cpp(tm
     trainer.save_model(adapter := tmp_path / "adapter")
     trainer.model.merge_and_unload().save_pretrained(merged := tmp_path / "merged")
     trainer.processing_class.save_pretrained(merged)
-    for folder in adapter, merged:
-        assert (found(endmark.check(folder), "error"), endmark.fix(folder).edits) == ({"token-untrained": "error"}, ())
+    for folder, edits in (adapter, ()), (merged, ("config.json: rope_theta = 100000",)):
+        assert (found(endmark.check(folder), "error"), endmark.fix(folder).edits) == (
+            {"token-untrained": "error"},
+            edits,
+        )
     for runnable in adapter, convert(merged, tmp_path / "model.gguf", "--outtype", "q8_0"):
         checks = checks_of(runnable, "--max-tokens", 24)
         assert failed(checks) == {"token-trained", "answers-end"}

@@ -54,7 +54,21 @@ def test_verify_compares_chats_with_the_source(tmp_path):
     model, template = converted(SMOL, "q8_0"), AutoTokenizer.from_pretrained(SMOL).chat_template
     blank = {"tokenizer.chat_template": lambda _: template.replace("assistant\n'", "assistant\n '")}
     changed = rewrite(model, tmp_path / "changed.gguf", blank)
-    result = run("verify", model, changed, tmp_path / "no.gguf", "--source", SMOL, "--format", "json", *EMBEDDED)
+    result = run(
+        "verify",
+        model,
+        changed,
+        tmp_path / "no.gguf",
+        "--source",
+        SMOL,
+        "--format",
+        "json",
+        *EMBEDDED,
+        "-c",
+        100,
+        "--max-tokens",
+        24,
+    )
     found = {(check["model"], check["name"]): check["status"] for check in json.loads(result.stdout)["checks"]}
     assert {status for (name, _), status in found.items() if name == str(model)} <= {"pass", "skip"}
     assert (found[str(model), "chats"], found[str(changed), "chats"], result.returncode) == ("pass", "fail", 2)

@@ -370,8 +370,8 @@ def test_fix_adds_a_yes_no_head(tmp_path, with_source):
     model, fixed = write_tiny(tmp_path / "tiny.gguf", "qwen3", "Qwen3 Reranker"), tmp_path / "fixed.gguf"
     tensors, source = {name: data.tobytes() for name, data in quick_tensors(model).items()}, None
     if with_source:
-        source = real_models.editable_copy(SMOL, tmp_path / "source")
-        (source / "model.safetensors").unlink()
+        source = real_models.without_weights(real_models.editable_copy(SMOL, tmp_path / "source"))
+        (source / "config.json").unlink()
         table = np.frombuffer(tensors["token_embd.weight"], np.float32).reshape(-1, WIDTH).astype(np.float16)
         save_file({"model.embed_tokens.weight": table}, source / "model.safetensors")
     assert "only a repair with -o" in endmark.fix(shutil.copy(model, tmp_path / "copy.gguf"), in_place=True).notes[0]
@@ -395,6 +395,7 @@ def test_a_converted_yes_no_reranker_gives_logits_too(tmp_path):
         "{document}", "{{ messages[-1].content }}"
     )
     source = real_models.editable_copy(SMOL, tmp_path / "source", tokenizer_config={"chat_template": template + "\n"})
+    real_models.without_weights(source)
     write_json(source / "modules.json", [{"type": "Transformer", "path": ""}, {"type": "LogitScore", "path": "1"}])
     write_json(source / "1" / "config.json", {"true_token_id": yes, "false_token_id": no})
     write_json(source / "sentence_bert_config.json", {"modality_config": {"message": {"format": "flat"}}})
@@ -411,7 +412,8 @@ def test_a_converted_yes_no_reranker_gives_logits_too(tmp_path):
 def test_fix_adds_dense_layers(tmp_path, engine):
     arch, widths = "gemma-embedding", [WIDTH, 128, WIDTH]
     model, fixed = write_tiny(tmp_path / "tiny.gguf", arch, "Tiny", pooling=1), tmp_path / "fixed.gguf"
-    source, listing = real_models.editable_copy(SMOL, tmp_path / "source"), [("Transformer", ""), ("Pooling", "1")]
+    source = real_models.without_weights(real_models.editable_copy(SMOL, tmp_path / "source"))
+    listing = [("Transformer", ""), ("Pooling", "1")]
     write_json(source / "1" / "config.json", {"pooling_mode": "mean"})
     with serving(model, engine=engine) as server:
         right = embed(server, PASSAGES[:3])

@@ -61,7 +61,7 @@ def test_a_fine_tune_is_known_by_its_ordinary_tokens(tmp_path, repo):
 def test_a_fresh_conversion_needs_no_edit(name):
     repo = getattr(real_models, name)
     model = converted(repo, PRECISIONS.get(name, "f32"))
-    for source in None, snapshot(repo):
+    for source in None, real_models.tokenizer_of(repo):
         repair = endmark.fix(model, source=source)
         assert (repair.before.ok, [edit for edit in repair.edits if edit.startswith("tokenizer.")]) == (True, [])
     assert "tokenizer" not in [change.field for change in endmark.diff(model, snapshot(repo))]

@@ -9,7 +9,7 @@ from endmark.formats.gguf.values import string
 from support import sweep
 from support.command import assert_refused, run, run_json
 from support.engines import engine_choice, llama_server
-from support.real_models import MINILM, SMOL, editable_copy, snapshot
+from support.real_models import MINILM, SMOL, editable_copy, tokenizer_of, without_weights
 from support.spoiling import Original, strings
 
 _, ON_PATH = engine_choice("b9222")
@@ -27,10 +27,10 @@ def tokens(*arguments, **options):
 
 
 def test_a_text_beside_the_sources(without_pre):
-    status, found = tokens(without_pre, "it's (see)", "--source", snapshot(SMOL))
+    status, found = tokens(without_pre, "it's (see)", "--source", tokenizer_of(SMOL))
     assert (status, found["source"]) == (1, [269, 506, 365, 4009, 25])
     assert [found["pieces"][str(token)] for token in found["engine"]] == ["it", "'", "s", " ", "(", "see", ")"]
-    lines = run("tokens", without_pre, "it's (see)", "--source", snapshot(SMOL), env=ON_PATH).stdout.splitlines()
+    lines = run("tokens", without_pre, "it's (see)", "--source", tokenizer_of(SMOL), env=ON_PATH).stdout.splitlines()
     assert [line.startswith(">") for line in lines[1:-1]] == [False, True, True, True, True, False, False]
 
 
@@ -40,12 +40,12 @@ def test_without_a_source_an_embedders_text_gets_its_special_tokens():
 
 
 def test_a_chat(tmp_path):
-    status, found = tokens(sweep.shrunk(SMOL), "--chat", "-", "--source", snapshot(SMOL), input=json.dumps(CHAT))
+    status, found = tokens(sweep.shrunk(SMOL), "--chat", "-", "--source", tokenizer_of(SMOL), input=json.dumps(CHAT))
     assert (status, found["engine"]) == (0, found["source"])
     assert "".join(found["pieces"][str(token)] for token in found["engine"]).endswith("<|im_start|>assistant\n")
     (tmp_path / "chat.json").write_text(json.dumps({"messages": CHAT}), encoding="utf-8-sig")
     other = editable_copy(SMOL, tmp_path / "source", tokenizer_config={"chat_template": "{{ messages[0].content }}"})
-    status, found = tokens(sweep.shrunk(SMOL), "--chat", tmp_path / "chat.json", "--source", other)
+    status, found = tokens(sweep.shrunk(SMOL), "--chat", tmp_path / "chat.json", "--source", without_weights(other))
     assert (status, found["source"]) == (1, [269, 506, 365, 4009, 25])
 
 
@@ -57,7 +57,9 @@ def test_unusable_calls():
 
 def test_verify_compares_id_for_id(without_pre):
     def statuses(model):
-        checks = run_json("verify", model, "--source", snapshot(SMOL), "-t", 1, env=ON_PATH)["checks"]
+        checks = run_json(
+            "verify", model, "--source", tokenizer_of(SMOL), "-t", 1, "--max-tokens", 1, "-c", 64, env=ON_PATH
+        )["checks"]
         return [check["status"] for check in checks if check["name"] in ("ids", "ids-hard-texts")]
 
     assert (statuses(sweep.shrunk(SMOL)), statuses(without_pre)) == (["pass", "pass"], ["fail", "fail"])

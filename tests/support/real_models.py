@@ -1,5 +1,6 @@
 """Real models: downloaded from the hub, converted by llama.cpp's own script, and cached outside the repository."""
 
+import atexit
 import json
 import shutil
 import subprocess
@@ -70,6 +71,20 @@ def editable_copy(repo, folder, **changes):
         path.unlink()
         path.write_text(json.dumps(document), encoding="utf-8")
     return folder
+
+
+def without_weights(folder):
+    """For a GGUF that has the source's tokenizer, and tiny weights of its own."""
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    return folder
+
+
+@cache
+def tokenizer_of(repo):
+    """The same for a repository."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    return without_weights(editable_copy(repo, folder / repo.partition("/")[2]))
 
 
 def lora_merge(repo, folder, share):

@@ -20,7 +20,7 @@ from endmark.contract.pre_tokenization import EVERYDAY_TEXTS
 from endmark.formats.gguf.values import Value, ValueType, boolean, string, uint32
 from endmark.formats.hf.source import read_source
 from support.headers import CONTROL, NORMAL, finish
-from support.real_models import FLAN, MINILM, SMOL, cached, converted, snapshot
+from support.real_models import FLAN, MINILM, SMOL, cached, converted, tokenizer_of
 from support.spoiling import PREFIX, Original, strings
 from support.tokenizing import EMBEDDED, engine_name, tokenize_files
 from support.vocabularies import vocabulary, write_source_of
@@ -65,7 +65,7 @@ def healthy(model, folder):
     if model == "SentencePiece":
         return vocabulary("llama-spm"), write_source_of("llama-spm", folder / "source")
     repo = {"BPE": SMOL, "Unigram": FLAN, "WordPiece": MINILM}[model]
-    return converted(repo) if repo == FLAN else shrunk(repo), snapshot(repo)
+    return converted(repo) if repo == FLAN else shrunk(repo), tokenizer_of(repo)
 
 
 def _other_type(value):

@@ -16,6 +16,7 @@ from endmark.formats.hf.source import Source, read_source
 from endmark.formats.kinship import Kinship, Proof
 from endmark.formats.loaded_model import LoadedModel
 from endmark.locate import source_candidates
+from endmark.locate.folders import is_weights_file
 from endmark.locate.hub_models import RepositoryWithoutVocabulary
 from endmark.locate.location import Location
 from endmark.locate.proving import prove_source
@@ -38,7 +39,11 @@ class SourceMatcher:
         self._failures: dict[str, str] = {}
 
     def with_named(self, loaded: LoadedModel, weights: GgufWeights, source: Source, name: str) -> LoadedModel:
-        if (proof := self._proof(source, weights)).kinship is Kinship.OTHER:
+        proof = self._proof(source, weights)
+        if proof.kinship is Kinship.OTHER and not (self._mismatch(source, weights.metadata) or _has_weights(source)):
+            # A tokenizer is often kept with the config of any one of the models that share it.
+            proof = Proof(Kinship.UNPROVED, f"it has no weights to compare, and {proof.reason}")
+        if proof.kinship is Kinship.OTHER:
             raise SourceError(f"{source.name}: another model's source, not {name}'s: {proof.reason}")
         return self._matched(loaded, source, proof, named=True)
 
@@ -128,6 +133,11 @@ class SourceMatcher:
                 source = replace(source, added_tokens=replace(source.added_tokens, prefix=None, suffix=None, pair=None))
             self._last_read[role] = files, source
         return self._last_read[role][1]
+
+
+def _has_weights(source: Source) -> bool:
+    """In any format."""
+    return any(is_weights_file(name.rpartition("/")[2]) for name in source.files.children(source.folder.rstrip("/")))
 
 
 @cache

@@ -30,7 +30,13 @@ def check(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "config", [{}, NEWER, {"rope_theta": 500000}, {"rope_scaling": {"type": "dynamic", "factor": 2}}]
+    "config",
+    [
+        {},
+        NEWER,
+        {"rope_theta": 500000, "hidden_size": 256.0, "num_hidden_layers": 4.0},
+        {"rope_scaling": {"type": "dynamic", "factor": 2}},
+    ],
 )
 def test_healthy_in_each_spelling(check, config):
     assert check(config=config) == check({"context_length": 8192}, config) == []

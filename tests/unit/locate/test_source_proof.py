@@ -45,12 +45,20 @@ def test_an_unknown_architecture_may_have_its_weights_scaled_by_the_converter(tm
     assert verdict(model(MERGED, arch="novel"), tmp_path / "own") == "relative"
 
 
-@pytest.mark.parametrize("weights", [OTHER, None])
 @pytest.mark.parametrize("size", ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_local_experts"])
-def test_another_model(tmp_path, model, size, weights):
-    source = write_folder(tmp_path / "other", weights, config={size: 2})
+def test_another_model(tmp_path, model, size):
+    source, cause = write_folder(tmp_path / "other", OTHER, config={size: 2}), f"its {size} is 2, and the GGUF's"
     for command in "check", "fix", "show":
-        assert_refused(run(command, model(), "--source", source), f"its {size} is 2, and the GGUF's")
+        assert_refused(run(command, model(), "--source", source), cause)
+    (source / "model.safetensors").rename(source / "pytorch_model.bin")
+    assert_refused(run("check", model(), "--source", source), cause)
+    # Without weights it is used for its tokenizer, and its hyperparameters are not.
+    (source / "pytorch_model.bin").unlink()
+    repair = endmark.fix(model(keys=NO_BASE), source=source)
+    assert (repair.edits, [each.check for each in repair.after.skipped if cause in each.reason]) == (
+        (),
+        ["source", "source-unproved"],
+    )
 
 
 @pytest.mark.parametrize("content", [None, b"version https://git-lfs", b"\x02" + bytes(7) + b"{}", "truncated"])

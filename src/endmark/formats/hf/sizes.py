@@ -1,7 +1,9 @@
 """The sizes of a model, as its config.json and a GGUF's header state them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
+from endmark.errors import SourceError
 from endmark.formats.gguf.metadata import Metadata
 from endmark.formats.hf.files import Node
 from endmark.models.hyperparameters import ARCHITECTURES
@@ -20,11 +22,13 @@ _SIZES = {
 
 
 def read_sizes(config: Node) -> dict[str, int]:
-    def stated(key: str) -> object:
-        spellings = (holder[name] for holder in (config["text_config"], config) for name in (key, *_SIZES[key][1:]))
-        return next((node.value for node in spellings if node), None)
-
-    return {key: int(size) for key in _SIZES if isinstance(size := stated(key), int)}
+    sizes = {}
+    for key, (_, *others) in _SIZES.items():
+        spellings = (holder[name] for holder in (config["text_config"], config) for name in (key, *others))
+        if node := next(filter(None, spellings), None):
+            with suppress(SourceError):  # Some models have a list, with a size for each layer.
+                sizes[key] = node.require(int)
+    return sizes
 
 
 def differing_sizes(sizes: Mapping[str, int], metadata: Metadata) -> Iterator[tuple[str, str]]:
