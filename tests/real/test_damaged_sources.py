@@ -67,7 +67,7 @@ def test_truncated_merges_in_transformers(tmp_path):
     assert (found(repair.before, "error"), repair.after.ok) == ({"tokenizer-merges": "error"}, True)
     right = AutoTokenizer.from_pretrained(tokenizer_of(SMOL)).encode("committee")
     assert [ids_in_transformers(path) == right for path in (truncated, repair.output)] == [False, True]
-    assert [each.check for each in repair.after.skipped] == ["transformers", "source-unproved"]
+    assert [each.check for each in repair.after.skipped] == ["transformers", "source", "source-unproved"]
 
 
 def test_a_byte_level_vocabulary_under_metaspace(tmp_path):

@@ -22,12 +22,6 @@ BASE = "llama.rope.freq_base"
 STOCK_LLAMA_SERVER = {"min-tokens", "stop-token-ids", "special-stop-string", "user-text-stays-text"}
 
 
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """A second one costs dearly whenever another test wants a core."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
 def faults(found):
     return {name for name in failed(found) if not found[name].get("lacking_feature")}
 
@@ -90,7 +84,7 @@ def test_a_wrong_template_and_tokenizer_are_told_from_features(tmp_path):
     (tmp_path / "other.jinja").write_text(chatml())
     wrong = ("--chat-template-file", tmp_path / "other.jinja", "--override-kv", "tokenizer.ggml.pre=str:llama-bpe")
     # The context is too short for `logprobs`, which would take most of the time.
-    with llama_server(converted(SMOL), "-c", 256, "-t", 1, *wrong) as server:
+    with llama_server(converted(SMOL), "-c", 256, *wrong) as server:
         printed = run("probe", server.url, "--model", SMOL).stdout
         parts = [set(re.findall(r"^([\w-]+) +fail", part, re.MULTILINE)) for part in printed.split("\n\n")]
         assert parts == [{"ids", "chats"}, STOCK_LLAMA_SERVER, set()], printed
@@ -103,7 +97,7 @@ def test_a_wrong_template_and_tokenizer_are_told_from_features(tmp_path):
 
 @pytest.mark.parametrize(("flags", "logprobs"), [((), "pass"), (("--rope-freq-base", 10000), "fail")])
 def test_a_server_with_only_a_chat_route(flags, logprobs):
-    with llama_server(converted(SMOL), "-c", 1024, "-t", 1, *flags) as server, with_only_chat(server) as front:
+    with llama_server(converted(SMOL), "-c", 1024, *flags) as server, with_only_chat(server) as front:
         assert statuses(checks("probe", front.url, "--model", SMOL)) == ["pass", "pass", logprobs]
 
 

@@ -61,9 +61,8 @@ async def verify(model: LocatedModel, options: EngineOptions, max_tokens: int | 
                 differing = [each.chat for each in resolved.compared_with(engine.info.profile).of("template")]
                 chats = await compare_chats(resolved, ChatEngine(engine.chat_ids, differing), reference, limitation)
                 outcomes += [*template_works(diagnosis), *chats]
-                outcomes += [
-                    with_cause(each, diagnosis) for each in await _logprobs(model, resolved, engine, reference)
-                ]
+                logprobs = await _logprobs(model, resolved, engine, reference, options.context)
+                outcomes += [with_cause(each, diagnosis) for each in logprobs]
                 end_token = EndToken(resolved, table_of_gguf(model))
                 outcomes += await answers_end(resolved, asking(engine), end_token, outcomes, max_tokens)
         outcomes += await retrieval.compare() if retrieval else ()
@@ -73,14 +72,15 @@ async def verify(model: LocatedModel, options: EngineOptions, max_tokens: int | 
 
 
 async def _logprobs(
-    model: LocatedModel, resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None
+    model: LocatedModel, resolved: ResolvedModel, engine: Engine, reference: HfTokenizer | None, context: int | None
 ) -> list[Outcome]:
     if resolved.source is None:
         return []
     if reference is None:
         return [Outcome("logprobs", "skip", why_no_reference(resolved))]
     server, file = NextTokens(engine.client, engine.info.model, resolved, reference), single_file(model)
-    return [await compare_logprobs(resolved, server, file, engine.info.context, resolved.metadata.is_quantized)]
+    context = min(engine.info.context, context or engine.info.context)  # The engine rounds a small one up.
+    return [await compare_logprobs(resolved, server, file, context, resolved.metadata.is_quantized)]
 
 
 def _check_added_special_tokens(resolved: ResolvedModel, applied: AppliedContract, differences: Comparison) -> Outcome:
