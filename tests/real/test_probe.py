@@ -122,6 +122,12 @@ def test_a_server_that_tokenizes_with_transformers(tmp_path):
             assert detail in checks("probe", server.url, "--model", SMOL)["ids"]["detail"]
 
 
+def test_an_old_build_takes_ids_only_on_its_own_route():
+    model, source = tiny("qwen2")
+    with llama_server(model, build="b5649") as server:
+        assert checks("probe", server.url, "--model", source)["logprobs"]["status"] == "pass"
+
+
 def test_it_is_worse_on_this_server(tmp_path):
     """The README's row, on a quantized file."""
     readme = (Path(__file__).parents[2] / "README.md").read_text()

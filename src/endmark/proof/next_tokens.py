@@ -1,7 +1,8 @@
 """Asks a server for its next-token distributions, early and late in a long text, by whichever route gives them."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from endmark.backends.client import Client, Json
@@ -36,7 +37,12 @@ class NextTokens:
         length = self._length(context)
         if length < 2 * _EARLY[-1]:
             raise Unobservable(f"it needs a context of at least {2 * _EARLY[-1] + 8} tokens")
-        for route in self._by_completions, self._by_chats:
+        routes: list[Callable[[int], Awaitable[tuple[Distributions, Distributions]]]] = [
+            partial(self._by_ids, self._by_openai),
+            partial(self._by_ids, self._by_completion),
+            self._by_chats,
+        ]
+        for route in routes:
             with suppress(EngineError, SourceError, *MALFORMED):
                 early, late = await route(length)
                 if min(len(early.after), len(late.after)) >= _LEAST_PLACES:
@@ -60,7 +66,23 @@ class NextTokens:
             raise ValueError
         return dict(reply["choices"][0]["logprobs"] or {})
 
-    async def _by_completions(self, length: int) -> tuple[Distributions, Distributions]:
+    async def _by_openai(self, ids: list[int]) -> Json:
+        body = {"prompt": ids, "max_tokens": 1, "logprobs": _TOP, "return_tokens_as_token_ids": True}
+        logprobs = await self._ask("/v1/completions", body, len(ids))
+        return dict(next(iter(logprobs.get("content") or logprobs.get("top_logprobs") or ()), {}))
+
+    async def _by_completion(self, ids: list[int]) -> Json:
+        """Older builds of llama-server take ids only on this route of their own."""
+        reply = await self._client.call(
+            "/completion", {"prompt": ids, "n_predict": 1, "n_probs": _TOP, "temperature": 0}
+        )
+        if reply["tokens_evaluated"] != len(ids):
+            raise ValueError
+        return dict(next(iter(reply.get("completion_probabilities") or ()), {}))
+
+    async def _by_ids(
+        self, ask: Callable[[list[int]], Awaitable[Json]], length: int
+    ) -> tuple[Distributions, Distributions]:
         ids = [*self._resolved.needed.prefix, *self._tokenizer.encode([long_text(length)])[0]][:length]
         late = range(len(ids), len(ids) // 4, -max(1, 3 * len(ids) // (4 * _PLACES)))[:_PLACES]
         found = Distributions(ids, {}), Distributions(ids, {})
@@ -68,15 +90,8 @@ class NextTokens:
             # A server's context may end before the text does.
             with suppress(EngineError, ValueError):
                 for count in counts:
-                    body = {
-                        "prompt": ids[:count],
-                        "max_tokens": 1,
-                        "logprobs": _TOP,
-                        "return_tokens_as_token_ids": True,
-                    }
-                    logprobs = await self._ask("/v1/completions", body, count)
                     # llama-server gives none where the next token is only a part of a character.
-                    if top := self._top(next(iter(logprobs.get("content") or logprobs.get("top_logprobs") or ()), {})):
+                    if top := self._top(await ask(ids[:count])):
                         distributions.after[count] = top
         return found
 
