@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from gguf import GGUFValueType as T
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import endmark
@@ -18,6 +17,7 @@ from support.engines import llama_server
 from support.real_models import E5, MINILM, MS_MARCO, MULTILINGUAL, ROBERTA, SMOL_VLM, XLM_R, converted, rewrite
 from support.tiny_models import quick_values, tiny_cased_bert, variant
 from support.warm import serving
+from support.weights import typed
 
 IDS = np.random.default_rng(0).integers(3, 300, 200).tolist()
 BASE, EPSILON = {"rope.freq_base": None}, {"attention.layer_norm_rms_epsilon": 1e-6}
@@ -72,13 +72,9 @@ SPOILS = {
 
 
 def spoiled(model, target, changes):
-    architecture, types = (
-        quick_values(model)["general.architecture"][1],
-        {int: T.UINT32, float: T.FLOAT32, str: T.STRING},
-    )
-    full = {f"{architecture}.{key}": value for key, value in changes.items()}
-    added = {key: (value, types[type(value)]) for key, value in full.items() if value is not None}
-    return rewrite(model, target, dict.fromkeys(full), added)
+    architecture = quick_values(model)["general.architecture"][1]
+    removed = dict.fromkeys(f"{architecture}.{key}" for key in changes)
+    return rewrite(model, target, removed, typed(architecture, changes))
 
 
 def about_hyperparameters(report):

@@ -89,8 +89,7 @@ def _is_end_of_chat_prompt(model: IdentifiedModel, kind: Kind, position: Positio
 
 def _is_relative_of_another_kind(model: IdentifiedModel, kind: Kind) -> bool:
     """An embedder appends EOS where its base model does not."""
-    relative = model.matched_source.withheld if model.matched_source else None
-    return relative is not None and (relative.declared is None) != (kind in GENERATORS)
+    return model.relative is not None and (model.relative.declared is None) != (kind in GENERATORS)
 
 
 def _by_source_or_family(model: IdentifiedModel, kind: Kind, position: Position) -> AddedIds | None:

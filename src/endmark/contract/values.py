@@ -313,3 +313,8 @@ def contract_document(contract: Contract) -> dict[str, Any]:
     """The contract as JSON output has it."""
     values = {name: getattr(contract, name) for name in ("prefix", "suffix", "pair", "stop", "eos", "pooling")}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def with_prefix(ids: list[int], prefix: tuple[int, ...]) -> list[int]:
+    """Adds the prefix (usually BOS) unless the ids already start with it."""
+    return ids if tuple(ids[: len(prefix)]) == prefix else [*prefix, *ids]

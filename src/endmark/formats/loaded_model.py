@@ -138,9 +138,14 @@ class LoadedModel:
         return self.matched_source.source if self.matched_source else None
 
     @property
+    def relative(self) -> "Source | None":
+        """The whole source if it is only a relative, whereas `source` has just what a relative is evidence for."""
+        return self.matched_source.withheld if self.matched_source else None
+
+    @property
     def source_is_relative(self) -> bool:
         """Whether the source has other weights, so that its pooling, head and dense layers are not used."""
-        return self.matched_source is not None and self.matched_source.withheld is not None
+        return self.relative is not None
 
     @property
     def own_rendering(self) -> Rendering | None:

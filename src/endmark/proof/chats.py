@@ -10,6 +10,7 @@ from endmark.backends.errors import EngineError
 from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.checks.catalogue import ABOUT_TEMPLATES
 from endmark.checks.model import ResolvedModel
+from endmark.contract.values import with_prefix
 from endmark.errors import SourceError
 from endmark.formats.template.chats import AGENT_CHATS, BASIC, chats
 from endmark.proof.outcome import Outcome
@@ -58,17 +59,12 @@ async def compare_chats(
         except EngineError as error:
             differing[name] = f"the engine refuses it: {excerpt(str(error), 120)}"
             continue
-        tokens = TokenComparison.of(resolved, ours, with_bos(resolved, written))
+        tokens = TokenComparison.of(resolved, ours, with_prefix(written, resolved.needed.prefix))
         if tokens.first_difference is None or (engine.may_lack_bos and ours == written):
             agreeing += 1
         else:
             differing[name] = _around(tokens, tokens.first_difference)
     return list(_outcomes(engine.differing_by_template, agreeing, differing, limitation))
-
-
-def with_bos(resolved: ResolvedModel, ids: list[int]) -> list[int]:
-    prefix = list(resolved.needed.prefix)
-    return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
 def _outcomes(

@@ -12,12 +12,13 @@ from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.checks.model import ResolvedModel
 from endmark.contract.pre_tokenization import TEXTS
 from endmark.contract.tokenizer import BYTE_LEVEL
+from endmark.contract.values import with_prefix
 from endmark.errors import SourceError
 from endmark.formats.template.chats import ONE_TURN, PLAIN, TWO_TURNS, WITH_SYSTEM
 from endmark.formats.template.probes import BOS, EOS
 from endmark.formats.template.render import render_probes
 from endmark.models.hf_classes import GENERIC_TOKENIZER, PATTERN_OF_TOKENIZER_CLASS
-from endmark.proof.chats import ChatEngine, compare_chats, probe_requests, with_bos
+from endmark.proof.chats import ChatEngine, compare_chats, probe_requests
 from endmark.proof.logprobs import compare_logprobs
 from endmark.proof.next_tokens import NextTokens
 from endmark.proof.outcome import MALFORMED, Outcome, Unobservable
@@ -61,6 +62,10 @@ class SourceProbe(Probe):
     async def _tokenize(self, text: str, add_special: bool = False) -> list[int]:
         """With the fields of llama-server, and those of vLLM and SGLang."""
         body = {"content": text, "add_special": add_special, "prompt": text, "add_special_tokens": add_special}
+        return await self._tokenized(body)
+
+    async def _tokenized(self, body: Json) -> list[int]:
+        """The ids of a text, or of a chat on a server whose `/tokenize` takes one."""
         return list(map(int, (await self._call("/tokenize", body))["tokens"]))
 
     async def _count(self, chat: Json) -> int:
@@ -104,13 +109,10 @@ class SourceProbe(Probe):
     async def _rendered_ids(self, body: Json) -> list[int]:
         return await self._tokenize((await self._call("/apply-template", body))["prompt"], add_special=True)
 
-    async def _tokenized_chat(self, body: Json) -> list[int]:
-        return list(map(int, (await self._call("/tokenize", body))["tokens"]))
-
     async def _chats(self) -> Verdict | list[Outcome]:
         if not (self.resolved.generates and self.resolved.source and self.resolved.source.templates):
             raise Unobservable("the source is no chat model")
-        routes: list[Callable[[Json], Awaitable[list[int]]]] = [self._rendered_ids, self._tokenized_chat]
+        routes: list[Callable[[Json], Awaitable[list[int]]]] = [self._rendered_ids, self._tokenized]
         for route in routes:
             with suppress(EngineError, *MALFORMED):
                 if await route(dict(probe_requests())[ONE_TURN]):
@@ -143,7 +145,7 @@ class SourceProbe(Probe):
             with suppress(SourceError):
                 ids = prompts[name] = source_chat_ids(self.resolved, self._reference, body)
                 count = await self._count(body)
-                surplus[name] = 0 if count == len(with_bos(self.resolved, ids)) else count - len(ids)
+                surplus[name] = 0 if count == len(with_prefix(ids, self.resolved.needed.prefix)) else count - len(ids)
         if not surplus:
             raise Unobservable("the source's chat template renders none of the probe chats")
         if not (wrong := [name for name in surplus if surplus[name]]):

@@ -8,14 +8,10 @@ from typing import TypeAlias
 
 from endmark.backends.client import Json
 from endmark.backends.errors import RequestError
+from endmark.contract.values import with_prefix
 from endmark.serve.served_model import ServedModel
 
 Tokenize: TypeAlias = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
-
-
-def with_prefix(ids: list[int], prefix: tuple[int, ...]) -> list[int]:
-    """Adds the prefix (usually BOS) unless the ids already start with it."""
-    return ids if tuple(ids[: len(prefix)]) == prefix else [*prefix, *ids]
 
 
 class PromptEncoder:

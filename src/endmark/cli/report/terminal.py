@@ -142,16 +142,17 @@ def comparison_lines(before: Sequence[Outcome], after: Sequence[Outcome]) -> Ite
 def probe_lines(outcomes: Sequence[Outcome]) -> Iterator[str]:
     """One table in three parts. `outcomes` are in the order of those."""
     _, *rows = table([("check", "status", "detail"), *((each.name, each.status, each.detail) for each in outcomes)])
-    parts: dict[str, list[str]] = {
-        "Faults in this deployment": [],
-        "Features that the server lacks": [],
-        "Other checks": [],
-    }
+    faults: list[str] = []
+    features: list[str] = []
+    others: list[str] = []
     for outcome, row in zip(outcomes, rows, strict=True):
-        list(parts.values())[2 if outcome.status != "fail" else outcome.is_lacking_feature].append(row)
-    for index, (title, part) in enumerate(parts.items()):
-        if part or not index:
-            yield from [""] * bool(index) + [style(f"{title}:", "bold") + ("" if part else " none found"), *part]
+        part = others if outcome.status != "fail" else features if outcome.is_lacking_feature else faults
+        part.append(row)
+    yield style("Faults in this deployment:", "bold") + ("" if faults else " none found")
+    yield from faults
+    for title, part in ("Features that the server lacks:", features), ("Other checks:", others):
+        if part:
+            yield from ("", style(title, "bold"), *part)
 
 
 def change_lines(changes: Sequence["Change"], skipped: Sequence[Skipped]) -> Iterator[str]:

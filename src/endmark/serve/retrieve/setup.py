@@ -90,7 +90,7 @@ def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Sett
     if lacking and lacking.applied:
         cause = Advice("this file has only some of the dense layers; ", Command("fix", "--source"), " adds the rest")
         raise WrongResults("vectors", cause)
-    relative = resolved.matched_source.withheld if resolved.matched_source else None
+    relative = resolved.relative
     if relative and sum(module.dense is not None for module in relative.modules) > left.applied.dense_layers:
         why = "the source has dense layers that this file lacks, and is only a relative of it; name its own source"
         raise WrongResults("vectors", f"{why}, or pass --force to use this one's layers")

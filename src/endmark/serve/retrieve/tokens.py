@@ -6,7 +6,7 @@ from typing import Any
 from endmark.backends.client import Json
 from endmark.backends.engine import ChatNeeds
 from endmark.backends.errors import RequestError
-from endmark.serve.encoding import with_prefix
+from endmark.contract.values import with_prefix
 from endmark.serve.retrieve.inputs import InputEncoder
 from endmark.serve.retrieve.requests import Detokenize, Tokenize, check_batch
 
