@@ -63,6 +63,13 @@ def rendered(tokenizer):
     return [{"text": tokenizer.apply_chat_template(row["messages"], tokenize=False)} for row in CHATS]
 
 
+def rendered_and_then_tokenized():
+    """TRL 1.21 gives a text that starts with BOS no second one, so the user's own code must make that mistake."""
+    tokenizer = adding_bos(chat_template=chatml(lead="{{ bos_token }}"))
+    rows = [{"input_ids": tokenizer.encode(row["text"])} for row in rendered(tokenizer)]
+    return {"tokenizer": tokenizer, "rows": rows}
+
+
 def plain(folder, tokenizer, rows, collator, model=None, **settings):
     arguments = TrainingArguments(str(folder), **ON_A_CPU | settings)
     return Trainer(model or model_of(SMOL), arguments, collator, rows, processing_class=tokenizer)
@@ -131,10 +138,7 @@ MISTAKES = {
         lambda: {"tokenizer": instruct(chat_template=chatml(end=""))},
     ),
     "Alpaca under ChatML": ("training-format", lambda: {"rows": ALPACA}),
-    "two BOS": (
-        "training-bos-doubled",
-        lambda: {"tokenizer": (t := adding_bos(chat_template=chatml(lead="{{ bos_token }}"))), "rows": rendered(t)},
-    ),
+    "two BOS": ("training-bos-doubled", rendered_and_then_tokenized),
     "no BOS": (
         "training-bos-missing",
         lambda: {

@@ -149,6 +149,8 @@ def _words(cause: Cause, tally: Tally, serving: Serving) -> _Words:
                 "give the trainer messages and not a rendered text, or take the BOS out of the text, or tokenize it "
                 "with add_special_tokens=False"
             )
+            if row.source in (RowSource.TEXT, RowSource.PROMPT_AND_COMPLETION):
+                advice += ", as TRL's SFTTrainer does for such a text from release 1.21"
             return _Words(BOS_DOUBLED, "BOS is doubled", "the engine will not send both", advice)
         case Cause.BOS_MISSING:
             advice = "start each row with bos_token: tokenize with add_special_tokens=True, and truncate on the right"
