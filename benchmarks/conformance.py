@@ -23,7 +23,7 @@ SERVERS = {
     "llama-server b5649": lambda *arguments: llama_server(*arguments, build="b5649"),
     "llama-server b9222": llama_server,
     "Ollama 0.24": in_ollama,
-    "endmark": lambda model, *_: endmark_server(model, "-c", 512),
+    "endmark": lambda model, *_: endmark_server(model, "-c", 512, engine="default"),
 }
 OF_VECTORS = ("embedding-suffix", "pooling", "token-id-input", "truncation-keeps-suffix")
 

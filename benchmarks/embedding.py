@@ -1,118 +1,159 @@
-"""`endmark serve` beside sentence-transformers, taking turns on new texts.
+"""`endmark serve` over HTTP beside sentence-transformers and fastembed in this process, taking turns on new texts.
 
-With the argument `profile`, it shows where the time goes. That needs Linux and `perf`.
+The arguments choose among the sections in `SECTIONS`. It needs `pip install fastembed`.
 """
 
+import os
 import random
-import re
+import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import psutil
+from huggingface_hub import hf_hub_download
 from measure import in_turns, ratio
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoTokenizer
 
 from support.engines import endmark_server
-from support.real_models import MINILM, converted, snapshot
-from support.texts import cosines, embed
+from support.real_models import BERT_BASE, MINILM, MS_MARCO, MULTILINGUAL, converted, snapshot
+from support.texts import cosines, embed, rerank
 
-MODEL = converted(MINILM, "f16")
-# Texts in a request, the least and most words in each, and the seconds to spend.
-WORK = {"32 sentences": (32, 10, 20, 100), "32 paragraphs": (32, 90, 130, 300), "One paragraph": (1, 90, 130, 40)}
-PARTS = {
-    "Products of matrices": "tinyBLAS|mul_mat",
-    "Attention": "flash_attn|soft_max|expf|vec_dot",
-    "Other layers": "ggml_(compute_forward|cpu|vec)",
-    "Threads that wait for each other": "libgomp",
-}
+ENGINES = {"ONNX Runtime": "default", "llama.cpp": "embedded"}
+# The least and the most words in a text.
+SENTENCE, PARAGRAPH = (10, 20), (90, 130)
+QUERY = "how do bees tell each other where the food is"
 
 
-def new_texts(words, seed, count, least, most):
-    """Words in a random order, so that no text comes twice. Each word is one token."""
+@cache
+def common_words():
+    """Each is one token."""
+    tokens = AutoTokenizer.from_pretrained(snapshot(MINILM)).convert_ids_to_tokens(range(2000, 6000))
+    return list(filter(str.isalpha, tokens))
+
+
+def new_texts(seed, count, words):
+    """Words in a random order, so that no text comes twice."""
     rng = random.Random(seed)
-    return [" ".join(rng.choices(words, k=rng.randint(least, most))) + "." for _ in range(count)]
+    return [" ".join(rng.choices(common_words(), k=rng.randint(*words))) + "." for _ in range(count)]
 
 
-def shared_out(servers, texts):
-    with ThreadPoolExecutor() as pool:
-        shares = [texts[number :: len(servers)] for number in range(len(servers))]
-        list(pool.map(embed, servers, filter(None, shares)))
-
-
-def rates(encode, words, sizes):
-    """A measure that gives the requests per second of one more round. Each side gets the same texts in it."""
+def rates(work, count, words):
+    """A measure that gives the speed of one more round. Each side gets the same texts in it."""
     rounds = iter(range(sys.maxsize))
 
     def measure():
-        texts = new_texts(words, next(rounds), *sizes)
+        texts = new_texts(next(rounds), count, words)
         time.sleep(0.25)  # OpenMP's threads spin for 0.2 s after their work, and would slow the next side.
         start = time.perf_counter()
-        encode(texts)
-        return 1 / (time.perf_counter() - start)
+        work(texts)
+        return count / (time.perf_counter() - start)
 
     return measure
 
 
-def compare(reference, words):
-    with ExitStack() as stack:
-
-        def start(*flags, engine="embedded"):
-            server = stack.enter_context(endmark_server(MODEL, *flags, engine=engine, stderr=subprocess.DEVNULL))
-            texts = new_texts(words, -1, 16, 10, 130)
-            assert cosines(embed(server, texts), reference.encode(texts)).min() > 0.9999
-            return server
-
-        sides = {
-            "The embedded engine": partial(embed, start()),
-            "Two servers of one thread, half the texts each": partial(shared_out, [start("-t", 1), start("-t", 1)]),
-            "llama-server b9222 with MKL": partial(embed, start(engine="b9222")),
-            "The same, `--parallel 4`": partial(embed, start("--parallel", 4, engine="b9222")),
-        }
-        results = [
-            in_turns(seconds, *(rates(encode, words, sizes) for encode in (reference.encode, *sides.values())))
-            for *sizes, seconds in WORK.values()
-        ]
-    print("| Engine |", " | ".join(WORK), "|\n|---|---|---|---|")
-    for number, side in enumerate(sides, start=1):
-        print(f"| {side} |", " | ".join(ratio(each, number) for each in results), "|")
+def race(what, sides, count, words, seconds):
+    """Prints each side's speed as a share of the first's, and its worst difference from the first's results."""
+    texts = new_texts(-1, count, words)
+    right, *others = (np.asarray(work(texts)) for work in sides.values())
+    results = in_turns(seconds, *(rates(work, count, words) for work in sides.values()))
+    for number, (side, theirs) in enumerate(zip(list(sides)[1:], others, strict=True), start=1):
+        agreement = (
+            f"error {np.abs(theirs - right).max():.5f}"
+            if right.ndim == 1
+            else f"cosine {cosines(theirs, right).min():.6f}"
+        )
+        speed = statistics.median(each[number] for each in results)
+        print(f"| {what} | {side} | {ratio(results, number)} | {speed:.1f} a second | {agreement} |", flush=True)
 
 
-def shares_of_cpu(server, texts):
-    (engine,) = psutil.Process(server.process.pid).children()
-    embed(server, texts)
-    with tempfile.TemporaryDirectory() as scratch:
-        samples, processes = Path(scratch, "samples"), f"{server.process.pid},{engine.pid}"
-        record = ["perf", "record", "-q", "-e", "cpu-clock", "-o", samples, "-p", processes, "sleep", "10"]
-        with subprocess.Popen(record) as recording:
-            while recording.poll() is None:
-                embed(server, texts)
-        report = subprocess.check_output(["perf", "report", "-i", samples, "-qn", "--sort", "dso,sym"], text=True)
-    counts = Counter()
-    for line in filter(str.strip, report.splitlines()):
-        part = next((part for part, symbols in PARTS.items() if re.search(symbols, line)), "All else")
-        counts[part] += int(line.split()[1])
-    return {part: count / counts.total() for part, count in counts.items()}
+def serve(repo, engine):
+    evidence = ["--set", "pooling=mean"] if repo == BERT_BASE else ["--source", snapshot(repo)]
+    return endmark_server(converted(repo, "f16"), *evidence, engine=engine, stderr=subprocess.DEVNULL)
 
 
-def profile(words):
-    with endmark_server(MODEL, stderr=subprocess.DEVNULL) as server:
-        shares = {name: shares_of_cpu(server, new_texts(words, 0, *sizes)) for name, (*sizes, _) in WORK.items()}
-    print("| Part |", " | ".join(shares), "|\n|---|---|---|---|")
-    for part in *PARTS, "All else":
-        print(f"| {part} |", " | ".join(f"{each[part]:.0%}" for each in shares.values()), "|")
+def servers(stack, repo, call):
+    return {name: partial(call, stack.enter_context(serve(repo, engine))) for name, engine in ENGINES.items()}
 
+
+def fastembed():
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    repo = "Xenova/all-MiniLM-L6-v2"
+    for name in "onnx/model.onnx", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json":
+        folder = Path(hf_hub_download(repo, name)).parent
+    TextEmbedding.add_custom_model(repo, PoolingType.MEAN, normalization=True, sources=ModelSource(hf=repo), dim=384)
+    model = TextEmbedding(repo, specific_model_path=str(folder))
+    return lambda texts: list(model.embed(texts))
+
+
+def one_by_one(work, clients, texts):
+    with ThreadPoolExecutor(clients) as pool:
+        return [vector for (vector,) in pool.map(lambda text: work([text]), texts)]
+
+
+def minilm(stack):
+    reference = SentenceTransformer(str(snapshot(MINILM)), device="cpu")
+    over_http = servers(stack, MINILM, embed)
+    sides = {"reference": reference.encode, **over_http, "fastembed": fastembed()}
+    race("32 sentences", sides, 32, SENTENCE, 90)
+    race("32 paragraphs", sides, 32, PARAGRAPH, 150)
+    alone = {name: partial(one_by_one, work, 1) for name, work in sides.items()}
+    together = {f"{name}, 16 clients": partial(one_by_one, work, 16) for name, work in over_http.items()}
+    race("One sentence", alone | together, 96, SENTENCE, 120)
+
+
+def reranker(stack):
+    reference = CrossEncoder(str(snapshot(MS_MARCO)), device="cpu")
+    sides = {"reference": lambda texts: reference.predict([(QUERY, text) for text in texts])}
+    sides |= servers(stack, MS_MARCO, lambda server, texts: rerank(server, QUERY, texts))
+    race("32 documents", sides, 32, PARAGRAPH, 100)
+
+
+def bert_base(stack):
+    reference = SentenceTransformer(str(snapshot(BERT_BASE)), device="cpu")
+    race(
+        "32 paragraphs, BERT-base",
+        {"reference": reference.encode, **servers(stack, BERT_BASE, embed)},
+        32,
+        PARAGRAPH,
+        300,
+    )
+
+
+def peak_megabytes(process):
+    """Each process's own peak, added up. It counts the pages of the file that were read, and needs Linux."""
+    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children(recursive=True)))
+    return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1000
+
+
+def start_and_memory(_):
+    def cost(repo, engine):
+        start = time.perf_counter()
+        with serve(repo, engine) as server:
+            seconds = time.perf_counter() - start
+            embed(server, new_texts(0, 32, PARAGRAPH))
+            return seconds, peak_megabytes(psutil.Process(server.process.pid))
+
+    for repo in MINILM, MULTILINGUAL, BERT_BASE:
+        converted(repo, "f16")
+        runs = [{name: cost(repo, engine) for name, engine in ENGINES.items()} for _ in range(5)]
+        for name in ENGINES:
+            seconds, megabytes = np.median([each[name] for each in runs], axis=0)
+            print(f"| {repo} | {name} | {seconds:.1f} s | {megabytes:.0f} MB |", flush=True)
+
+
+SECTIONS = {"minilm": minilm, "reranker": reranker, "bert-base": bert_base, "start": start_and_memory}
 
 if __name__ == "__main__":
-    source = SentenceTransformer(str(snapshot(MINILM)), device="cpu")
-    common_words = [word for word in source.tokenizer.convert_ids_to_tokens(range(2000, 6000)) if word.isalpha()]
-    if sys.argv[1:] == ["profile"]:
-        profile(common_words)
-    else:
-        compare(source, common_words)
+    for section in sys.argv[1:] or SECTIONS:
+        with ExitStack() as servers_of_the_section:
+            SECTIONS[section](servers_of_the_section)

@@ -36,8 +36,8 @@ def test_clients_on_their_default_settings(tmp_path, monkeypatch):
         PASSAGES[:4],
     )
     with (
-        serving(converted(MINILM, "f16"), "--source", snapshot(MINILM)) as embedder,
-        serving(converted(MS_MARCO, "f16"), "--source", snapshot(MS_MARCO)) as reranker,
+        serving(converted(MINILM, "f16"), "--source", snapshot(MINILM), engine="default") as embedder,
+        serving(converted(MS_MARCO, "f16"), "--source", snapshot(MS_MARCO), engine="default") as reranker,
     ):
         result = subprocess.run(
             [*command, embedder.url, reranker.url, query, *documents], capture_output=True, text=True

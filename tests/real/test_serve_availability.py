@@ -108,10 +108,12 @@ def test_a_slow_prompt_causes_no_restart_whoever_disconnects(monkeypatch, caplog
     assert "restarted" not in caplog.text
 
 
-def test_long_texts_are_tokenized_within_two_gigabytes():
+@pytest.mark.parametrize("engine", ["default", "embedded"])
+def test_long_texts_are_tokenized_within_two_gigabytes(engine):
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 
-    with endmark_server(converted(MINILM), "-t", 1, preexec_fn=cap) as server, ThreadPoolExecutor(8) as pool:
+    started = endmark_server(converted(MINILM), "-t", 1, engine=engine, preexec_fn=cap)
+    with started as server, ThreadPoolExecutor(8) as pool:
         replies = pool.map(lambda _: server.post("/tokenize", json={"content": "." * (1 << 20)}), range(8))
         assert [len(reply.json()["tokens"]) for reply in replies] == [1 << 20] * 8

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -165,6 +166,21 @@ def test_sigterm_drains():
         assert server.process.wait(30) == 0
 
 
+def test_ctrl_c_ends_the_drain_without_a_traceback(tmp_path):
+    with (
+        (log := tmp_path / "log").open("w") as file,
+        endmark_server(converted(MINILM), "-t", 1, engine="default", stderr=file) as server,
+        ThreadPoolExecutor(1) as client,
+    ):
+        client.submit(server.post, "/v1/embeddings", json={"input": [list(range(1000, 1500))] * 2048})
+        wait_for(lambda: psutil.Process(server.process.pid).cpu_percent(0.5) > 20)
+        server.process.terminate()
+        wait_for(lambda: "Ctrl-C ends them" in log.read_text())
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+    assert "Traceback" not in log.read_text()
+
+
 @pytest.mark.parametrize("engine", ["embedded", "b9222"])
 def test_64_clients_get_their_own_replies(engine):
     with reciting(engine=engine) as server, ThreadPoolExecutor(64) as pool:
@@ -206,7 +222,7 @@ def test_no_request_gives_a_server_error(tmp_path, kind):
         "embedding": (converted(MINILM), "embed", ["--source", snapshot(MINILM)]),
         "reranker": (converted(MS_MARCO), "rerank", ["--source", snapshot(MS_MARCO)]),
     }[kind]
-    with endmark_server(model, *arguments, env={"ENDMARK_CACHE": str(tmp_path)}) as server:
+    with endmark_server(model, *arguments, engine="default", env={"ENDMARK_CACHE": str(tmp_path)}) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]
         options = ["--checks", "not_a_server_error", "--include-path-regex", paths, "-n", "40", "--phases", "fuzzing"]
         result = subprocess.run(

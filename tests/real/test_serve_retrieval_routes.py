@@ -16,17 +16,22 @@ QUERY, SHORT, LONG = QUERIES[0], PASSAGES[:4], TEXTS["1,000 tokens"] + TEXTS["En
 ADVICE = "check_embedding_ctx_length=False"
 
 
+@pytest.fixture(scope="module", params=["default", "embedded"])
+def engine(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def embedder():
-    with serving(converted(E5, "f16"), "--source", snapshot(E5)) as server:
+def embedder(engine):
+    with serving(converted(E5, "f16"), "--source", snapshot(E5), engine=engine) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def reranker(tmp_path_factory):
+def reranker(tmp_path_factory, engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENDMARK_CACHE", str(tmp_path_factory.mktemp("cache")))
-        with serving(converted(MS_MARCO, "f16"), "--source", snapshot(MS_MARCO)) as server:
+        with serving(converted(MS_MARCO, "f16"), "--source", snapshot(MS_MARCO), engine=engine) as server:
             yield server
 
 

@@ -3,7 +3,7 @@
 import shutil
 from contextlib import ExitStack
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import gguf
 import numpy as np
@@ -82,12 +82,17 @@ def right_vectors(repo):
 
 
 @pytest.mark.parametrize(
-    ("repo", "precision", "least"),
-    [(MINILM, "f16", 0.999), (E5, "f16", 0.999), (MULTILINGUAL, "f16", 0.999), (MINILM, "q8_0", 0.995)],
+    ("repo", "precision", "engine", "least"),
+    [
+        *((repo, "f16", "default", 0.9999) for repo in (MINILM, E5, MULTILINGUAL)),
+        *((repo, "f16", "embedded", 0.999) for repo in (MINILM, E5, MULTILINGUAL)),
+        (MINILM, "q8_0", "default", 0.999),
+        (MINILM, "q8_0", "embedded", 0.995),
+    ],
 )
-def test_vectors_equal_the_sources(repo, precision, least):
+def test_vectors_equal_the_sources(repo, precision, engine, least):
     right = right_vectors(repo)
-    with serving(converted(repo, precision), "--source", repo, "--truncate") as server:
+    with serving(converted(repo, precision), "--source", repo, "--truncate", engine=engine) as server:
         vectors = embed(server, ALL_TEXTS)
         ids = server.post("/tokenize", json={"content": TEXTS["Korean"], "add_special": True}).json()["tokens"]
         assert ids == AutoTokenizer.from_pretrained(snapshot(repo))(TEXTS["Korean"]).input_ids
@@ -129,7 +134,7 @@ def wordpiece_embedder(name):
     return file, SentenceTransformer(str(source), device="cpu").encode(HARD_TEXTS)
 
 
-@pytest.mark.parametrize("engine", ["embedded", "b9222", "b5649", "upstream b9222", "upstream b5649"])
+@pytest.mark.parametrize("engine", ["default", "embedded", "b9222", "b5649", "upstream b9222", "upstream b5649"])
 @pytest.mark.parametrize("name", ["uncased", "cased", "cased, by an older converter"])
 def test_a_wordpiece_embedder_needs_no_source(name, engine):
     file, right = wordpiece_embedder(name)
@@ -176,7 +181,7 @@ ASSEMBLED = {
 }
 
 
-@pytest.mark.parametrize(("name", "engine"), [*((name, "embedded") for name in ASSEMBLED), ("residual", "b5649")])
+@pytest.mark.parametrize(("name", "engine"), [*product(ASSEMBLED, ("default", "embedded")), ("residual", "b5649")])
 def test_assembled_models(tmp_path, name, engine):
     mode, include_prompt, further = ASSEMBLED[name]
     torch.manual_seed(0)
@@ -189,7 +194,7 @@ def test_assembled_models(tmp_path, name, engine):
     model = SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="topic", device="cpu")
     model.save(str(tmp_path / "source"))
     assert "prompts-dropped" in run("check", converted(MINILM, "f16"), "--source", tmp_path / "source").stdout
-    file = converted(MINILM, "f16" if engine == "embedded" else "f32")
+    file = converted(MINILM, "f32" if engine == "b5649" else "f16")
     with serving(file, "--source", tmp_path / "source", "--truncate", engine=engine) as server:
         for fields, right in [
             ({}, model.encode(ALL_TEXTS)),
@@ -205,11 +210,12 @@ def test_assembled_models(tmp_path, name, engine):
 @pytest.mark.parametrize(
     ("arguments", "engine", "slots"),
     [
+        (["--parallel", 3], "default", 3),
         (["--parallel", 3], "embedded", 3),
         (["--ctx-size", 511], "embedded", 4),
         (["--", "-np", 5], "embedded", 5),
-        (["--ctx-size", 511], "b9222", 16),
-        (["--ctx-size", 30], "b5649", 16),
+        (["--ctx-size", 511], "b9222", 4),
+        (["--ctx-size", 30], "b5649", 4),
     ],
 )
 def test_any_context_with_any_number_of_slots(arguments, engine, slots):
@@ -220,7 +226,8 @@ def test_any_context_with_any_number_of_slots(arguments, engine, slots):
     assert cosines(vectors, SentenceTransformer(str(snapshot(MINILM)), device="cpu").encode(texts)).min() > 0.9999
 
 
-def test_a_sources_saved_settings(tmp_path):
+@pytest.mark.parametrize("engine", ["default", "embedded"])
+def test_a_sources_saved_settings(tmp_path, engine):
     """Also a source as old as to have only vocab.txt."""
     source = real_models.editable_copy(
         MINILM,
@@ -235,7 +242,7 @@ def test_a_sources_saved_settings(tmp_path):
     )
     (source / "tokenizer.json").unlink()
     model = SentenceTransformer(str(source), device="cpu")
-    with serving(converted(MINILM, "f16"), "--source", source, "--truncate") as server:
+    with serving(converted(MINILM, "f16"), "--source", source, "--truncate", engine=engine) as server:
         for kind, encode in (None, model.encode), ("query", model.encode_query), ("passage", model.encode_document):
             assert np.allclose(embed(server, ALL_TEXTS, input_type=kind, unused=None), encode(ALL_TEXTS), atol=2e-3)
         found = run_json("probe", server.url, "--model", converted(MINILM, "f16"), "--source", source)["checks"]
@@ -269,7 +276,14 @@ def right_scores():
 
 @pytest.mark.parametrize(
     ("precision", "engine", "most"),
-    [("f16", "embedded", 0.05), ("f32", "b9222", 0.05), ("f32", "b5649", 0.05), ("q8_0", "embedded", 0.3)],
+    [
+        ("f16", "default", 0.01),
+        ("q8_0", "default", 0.15),
+        ("f16", "embedded", 0.05),
+        ("f32", "b9222", 0.05),
+        ("f32", "b5649", 0.05),
+        ("q8_0", "embedded", 0.3),
+    ],
 )
 def test_scores_equal_the_sources(tmp_path, precision, engine, most):
     with serving(converted(MS_MARCO, precision), "--source", snapshot(MS_MARCO), engine=engine) as server:
@@ -278,10 +292,11 @@ def test_scores_equal_the_sources(tmp_path, precision, engine, most):
     error = np.abs(np.concatenate(scores) - right_scores()).max()
     print(f">> ms-marco {precision}: worst error {error:.4f}")
     assert error <= most
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert len(list(tmp_path.glob("cache/*"))) == (engine != "default")  # The copy that emulates segment ids.
 
 
-def test_a_cross_encoder_assembled_from_modules(tmp_path):
+@pytest.mark.parametrize("engine", ["default", "embedded"])
+def test_a_cross_encoder_assembled_from_modules(tmp_path, engine):
     torch.manual_seed(0)
     norm = modules.LayerNorm(64)
     torch.nn.init.normal_(norm.norm.weight, std=4)
@@ -297,12 +312,12 @@ def test_a_cross_encoder_assembled_from_modules(tmp_path):
     reference = CrossEncoder(modules=parts, activation_fn=torch.nn.Identity(), device="cpu", **prompts)
     reference.save(str(tmp_path / "source"))
     right = reference.predict([(QUERIES[0], text) for text in PASSAGES])
-    with serving(converted(MINILM, "f16"), "--source", tmp_path / "source", "--truncate") as server:
+    with serving(converted(MINILM, "f16"), "--source", tmp_path / "source", "--truncate", engine=engine) as server:
         assert np.abs(rerank(server, QUERIES[0], PASSAGES) - right).max() < 0.05 < np.ptp(right) / 10
 
 
 def test_a_pair_reranker_that_would_be_wrong_is_refused():
-    assert_refused(refused(converted(MS_MARCO)), "scores would be wrong")
+    assert_refused(refused(converted(MS_MARCO), engine="default"), "scores would be wrong")
     with llama_server(converted(MS_MARCO), "--reranking", "-t", 1) as engine:
         result = refused(converted(MS_MARCO), "--source", snapshot(MS_MARCO), "--upstream", engine.url)
     assert_refused(result, "an upstream cannot load")

@@ -120,10 +120,12 @@ def ollama(home, **settings):
 
 
 def engine_choice(engine):
-    """The arguments and environment that make endmark start `embedded`, or a build of llama-server."""
+    """The arguments and environment that make endmark start `embedded`, a build of llama-server, or its `default`."""
+    if engine == "default":
+        return [], {}
     if engine == "embedded":
         return ["--backend", "embedded"], {}
-    return [], {"PATH": f"{llama_cpp(engine) / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    return ["--backend", "llama-server"], {"PATH": f"{llama_cpp(engine) / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
 
 def endmark_server(model, *arguments, engine="embedded", env=None, **options):

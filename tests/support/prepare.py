@@ -26,4 +26,6 @@ if __name__ == "__main__":
     tiny_models.tiny_cased_bert()
     tiny_models.tiny_decoder()
     tiny_models.tiny_modernbert()
+    tiny_models.tiny_roberta(real_models.ROBERTA)
+    tiny_models.tiny_roberta(real_models.XLM_R)
     architectures.tiny("llama")

@@ -27,6 +27,7 @@ XLM_R = "FacebookAI/xlm-roberta-base"
 ROBERTA = "FacebookAI/roberta-base"
 FLAN = "google/flan-t5-small"
 BERT_CASED = "google-bert/bert-base-cased"
+BERT_BASE = "google-bert/bert-base-uncased"
 VOCABULARY_ONLY = (XLM_R, ROBERTA, FLAN, BERT_CASED)
 
 # The converter knows these encoders only without their masked-word heads.

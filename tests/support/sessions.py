@@ -15,7 +15,7 @@ def in_session(model, engine, monkeypatch, use, template=None, context=256):
     for name, value in engine_choice(engine)[1].items():
         monkeypatch.setenv(name, value)
     model = load_one(model, None, None, None, FixOptions(template))
-    options = EngineOptions(backend="embedded" if engine == "embedded" else None, context=context, threads=1)
+    options = EngineOptions(backend="embedded" if engine == "embedded" else "llama-server", context=context, threads=1)
 
     async def opened():
         async with open_session(model, options, Policy()) as session:

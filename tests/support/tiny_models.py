@@ -113,6 +113,8 @@ def _saved_and_converted(name, model, tokenizer, pre=None):
                 weights.normal_(float(weights.ndim == 1), 0.1)
         made.save_pretrained(folder)
         AutoTokenizer.from_pretrained(snapshot(tokenizer)).save_pretrained(folder)
+        for pieces in snapshot(tokenizer).glob("sentencepiece*.model"):  # The converter reads XLM-R's tokens there.
+            shutil.copyfile(pieces, folder / pieces.name)
         convert(folder, target, "--outtype", "f32", pre=pre)
 
     return cached(name, build), folder
@@ -142,6 +144,19 @@ def tiny_modernbert():
         return ModernBertForSequenceClassification(config)
 
     return _saved_and_converted("tiny-modernbert", model, ROBERTA)
+
+
+def tiny_roberta(repo):
+    """A reranker with the tokenizer of RoBERTa or XLM-R, and a context of more than one batch."""
+
+    def model():
+        from transformers import AutoConfig, AutoModelForSequenceClassification
+
+        sizes = _SIZES | {"max_position_embeddings": 1026}
+        config = AutoConfig.from_pretrained(snapshot(repo), **sizes, num_labels=1)
+        return AutoModelForSequenceClassification.from_config(config)
+
+    return _saved_and_converted(f"tiny-{repo.partition('/')[2]}", model, repo)
 
 
 def tiny_cased_bert():

@@ -16,7 +16,9 @@ from support.engines import engine_choice, free_port
 
 # Not a fork of the tests' own process, as torch's threads do not survive one.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["endmark.cli.serve", "endmark.serve.http.run", "gguf", "httpx", "jinja2.sandbox"])
+_FORKS.set_forkserver_preload(
+    ["endmark.cli.serve", "endmark.serve.http.run", "gguf", "httpx", "jinja2.sandbox", "onnx"]
+)
 _SECONDS = 180
 
 

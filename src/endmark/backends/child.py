@@ -55,6 +55,12 @@ def _takes_flags() -> bool:
     return _parse_flags(params, ["--model", "none", "--port", "7", "--metrics"]) and params.port == 7
 
 
+def _has_gpu() -> bool:
+    import xllamacpp
+
+    return any(device["type"].name.endswith("GPU") for device in xllamacpp.get_device_info())
+
+
 def _run_embedded(job: dict[str, Any]) -> None:
     _at_end_of_input(lambda: os._exit(0))
     import xllamacpp
@@ -77,7 +83,7 @@ if __name__ == "__main__":
     _job = json.loads(sys.stdin.readline())
     if "command" in _job:
         _run_program(_job["command"])
-    elif "try_flags" in _job:
-        sys.exit(0 if _takes_flags() else 1)
+    elif "question" in _job:
+        sys.exit(0 if {"takes_flags": _takes_flags, "has_gpu": _has_gpu}[_job["question"]]() else 1)
     else:
         _run_embedded(_job)

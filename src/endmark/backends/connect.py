@@ -31,24 +31,30 @@ _POLL_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 30
 _INSPECTION_SECONDS = 120
 _SAMPLES = 16
+HOW_TO_INSTALL = "put llama-server on PATH, or install endmark's [serve] extra"
 _log = logging.getLogger("endmark")
+
+
+def installed_engine(options: EngineOptions) -> type[LlamaServer] | None:
+    """Returns the first llama.cpp that is installed and that --backend allows."""
+    allowed = (backend for name, backend in _STARTED.items() if options.backend in (None, name))
+    return next((backend for backend in allowed if backend.is_installed()), None)
 
 
 def chosen_backend(options: EngineOptions) -> type[LlamaServer] | None:
     """Returns the engine class to start, or None when --upstream names a running engine."""
     if options.upstream:
         sizing = (options.context, options.threads, options.slots, options.gpu_layers, options.mmproj)
-        if options.backend in _STARTED or options.flags or any(option is not None for option in sizing):
+        if options.backend not in (None, "upstream") or options.flags or any(option is not None for option in sizing):
             raise UsageError("--upstream names a running engine, so options for starting one do not apply")
         return None
     refuse_reserved_flags(options.flags)
-    for name, backend in _STARTED.items():
-        if options.backend in (None, name) and backend.is_installed():
-            if options.flags and not backend.takes_flags():
-                raise UsageError(f"the {name} engine takes no flags on this system; put llama-server on PATH")
-            return backend
+    if backend := installed_engine(options):
+        if options.flags and not backend.takes_flags():
+            raise UsageError("the embedded engine takes no flags on this system; put llama-server on PATH")
+        return backend
     lacking = {None: "no engine", "upstream": "no --upstream"}.get(options.backend, f"no {options.backend} engine")
-    raise UsageError(f"{lacking}: pass --upstream URL, put llama-server on PATH, or install endmark's [serve] extra")
+    raise UsageError(f"{lacking}: pass --upstream URL, {HOW_TO_INSTALL}")
 
 
 @asynccontextmanager

@@ -1,7 +1,6 @@
 """The llama-server inside xllamacpp, run in a child process."""
 
 import json
-import os
 import subprocess
 from functools import cache
 from importlib.util import find_spec
@@ -10,6 +9,7 @@ from pathlib import Path
 from endmark.backends.client import Json
 from endmark.backends.flags import server_flags
 from endmark.backends.llama_server import LlamaServer
+from endmark.backends.machine import threads_in_environment
 from endmark.backends.process import CHILD
 from endmark.backends.settings import DEFAULT_SLOTS, LOOPBACK, EngineOptions, LaunchConfig
 from endmark.formats.gguf import keys
@@ -17,7 +17,6 @@ from endmark.formats.gguf import keys
 
 class Embedded(LlamaServer):
     profiles = LlamaServer.profiles[:1]
-    short_input_slots = DEFAULT_SLOTS
 
     @staticmethod
     def is_installed() -> bool:
@@ -31,8 +30,11 @@ class Embedded(LlamaServer):
     @cache
     def takes_flags() -> bool:
         """xllamacpp has no API for flags, so a child tries whether this build's parser can be reached."""
-        trial = json.dumps({"try_flags": True}).encode()
-        return subprocess.run(CHILD, input=trial, capture_output=True).returncode == 0
+        return _ask_a_child("takes_flags")
+
+    @staticmethod
+    def has_gpu() -> bool:
+        return _ask_a_child("has_gpu")
 
     @staticmethod
     def job(launch: LaunchConfig, options: EngineOptions, scratch: Path, port: int, key: str) -> Json:
@@ -41,8 +43,7 @@ class Embedded(LlamaServer):
         if options.flags or (launch.overrides and Embedded.takes_flags()):
             flags = server_flags(launch, options, port, scratch)
             return {"embedded": {"api_keys": [key]}, "flags": flags, "usual_slots": usual_slots}
-        usual_threads = os.environ.get("LLAMA_ARG_THREADS", "")  # As llama-server reads it.
-        threads = options.threads or (int(usual_threads) if usual_threads.isdecimal() else None)
+        threads = options.threads or threads_in_environment()
         settings = {
             "model.path": str(launch.model.absolute()),
             "hostnames": [LOOPBACK],
@@ -63,3 +64,8 @@ class Embedded(LlamaServer):
             "mmproj.path": options.mmproj,
         }
         return {"embedded": {name: value for name, value in settings.items() if value is not None}}
+
+
+def _ask_a_child(question: str) -> bool:
+    job = json.dumps({"question": question}).encode()
+    return subprocess.run(CHILD, input=job, capture_output=True).returncode == 0

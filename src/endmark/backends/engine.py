@@ -1,23 +1,27 @@
-"""The interface to a running engine.
+"""The interface to a running engine, llama-server or vLLM, with the routes that both have.
 
 Where engines differ, the backend has a method that does the differing thing, so no caller needs to know which engine it
 has. The methods that are not `async` do no I/O, and the request planner calls only those.
 """
 
 import asyncio
+import base64
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
+
+from endmark.backends.backend import Backend, EngineInfo
 from endmark.backends.client import Client, Json
-from endmark.backends.errors import RequestError
+from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.hf_tokenizer import HfTokenizer
+from endmark.backends.retrieval import Array, ModelInput, in_groups, require_finite
 from endmark.backends.settings import LaunchConfig
 from endmark.checks.findings import Finding
 from endmark.checks.model import ResolvedModel
-from endmark.contract.values import AppliedContract
 from endmark.models.retrievers import HeadSettings
 
 Biases = list[tuple[int | str, float | bool]]
@@ -25,31 +29,8 @@ Biases = list[tuple[int | str, float | bool]]
 GenerationPath: TypeAlias = Literal["pass-through", "token-ids"]
 """Whether a request goes to the engine's own OpenAI route, or endmark drives generation from token ids."""
 Feature: TypeAlias = Literal["/completion", "/infill", "multimodal_data", "verify"]
-_Layer = TypeVar("_Layer")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineInfo:
-    """What an engine has loaded, and how it was observed to behave when we connected to it."""
-
-    name: str
-    """The name to display, such as `llama.cpp b9222`."""
-    model: str
-    context: int
-    """The context size of one request, in tokens."""
-    applied: AppliedContract
-    profile: str
-    """The engine profile that behaves most like it."""
-    slots: int | None = None
-    max_choices: int = 1
-    """The largest `n` that the engine accepts in one request."""
-    pools: bool = True
-    """False if it returns one vector for each token."""
-    can_skip_normalization: bool = True
-    """False if it normalizes every vector, whatever the request says."""
-    props: Json = field(default_factory=dict)
-    model_entry: Json = field(default_factory=dict)
-    """The fields of its `/v1/models` entry that our own `/v1/models` repeats."""
+# Other clients get their turn between calls.
+_TOKENS_PER_CALL = 32768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +98,7 @@ class Slots:
         self._free.release()
 
 
-class Engine(ABC):
+class Engine(Backend):
     unsupported: ClassVar[Mapping[Feature, tuple[str, str | None, int]]] = {}
     """For each feature that the engine lacks: the error's message, its `param` and its HTTP status."""
     raw_vector_fields: ClassVar[Json] = {}
@@ -126,7 +107,6 @@ class Engine(ABC):
     """The request fields that make a stream report the prompt's token count from its first chunk."""
     raw_score_fields: ClassVar[Json] = {}
     """The request fields that make a reranker return its logit."""
-    info: EngineInfo
 
     def __init__(self, client: Client, launch: LaunchConfig | None = None) -> None:
         """`launch` is None for an upstream."""
@@ -143,8 +123,51 @@ class Engine(ABC):
         self, texts: Sequence[str], parse_special: bool, add_special: bool = False
     ) -> list[list[int]]: ...
 
+    async def is_healthy(self) -> bool:
+        return await self.client.is_healthy()
+
+    @property
+    def is_upstream(self) -> bool:
+        return self.launch is None
+
+    async def vectors(self, inputs: Sequence[ModelInput], pooling: str) -> Array:
+        groups = in_groups(map(self._ids_to_send, inputs), len, _TOKENS_PER_CALL)
+        return np.concatenate([await self.own_vectors(group) for group in groups])
+
+    def _ids_to_send(self, model_input: ModelInput) -> Sequence[int]:
+        return model_input.ids
+
+    async def own_vectors(self, inputs: Sequence[Sequence[int] | str]) -> Array:
+        """Returns the vectors of the engine's own pooling. A text also gets the engine's own special tokens."""
+        body = {"input": inputs, "encoding_format": "base64", "model": self.info.model}
+        reply = await self._embed("/v1/embeddings", body)
+        entries = sorted(reply["data"], key=lambda entry: entry["index"])
+        return require_finite(np.stack([np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in entries]))
+
+    async def _embed(self, path: str, body: Json) -> Any:
+        try:
+            async with self.slot:
+                return await self.client.call(path, body | self.raw_vector_fields)
+        except EngineError as error:
+            if "batch size" in str(error):
+                raise RequestError(f"{error}; start the upstream with -b and -ub as large as its context") from error
+            raise
+
+    async def own_scores(self, query: str, documents: Sequence[str], raw: bool = False) -> tuple[Array, int]:
+        """Returns a column of scores from the engine's own rerank route, and the number of input tokens.
+
+        `raw` asks for logits, which not every engine gives; see `rerank_route`.
+        """
+        body = {"model": self.info.model, "query": query, "documents": documents, "top_n": len(documents)}
+        async with self.slot:
+            reply = await self.client.call("/v1/rerank", body | (self.raw_score_fields if raw else {}))
+        scores = np.zeros((len(documents), 1), dtype=np.float32)
+        for result in reply["results"]:
+            scores[result["index"]] = result["relevance_score"]
+        return scores, reply["usage"]["total_tokens"]
+
     @abstractmethod
-    async def detokenize(self, tokens: Sequence[int]) -> str: ...
+    def rerank_route(self, resolved: ResolvedModel) -> RerankRoute: ...
 
     @abstractmethod
     async def chat_text(self, body: Json) -> str:
@@ -153,10 +176,6 @@ class Engine(ABC):
     @abstractmethod
     async def chat_ids(self, body: Json) -> list[int]:
         """Returns the token ids that the model gets for a chat request."""
-
-    async def token_pieces(self, tokens: Sequence[int]) -> list[Json]:
-        """Returns each id with its text, as `/tokenize` does for `with_pieces`."""
-        raise RequestError("with_pieces is not supported by this engine", "with_pieces")
 
     def why_unsupported(self, feature: Feature) -> str | None:
         return self.unsupported[feature][0] if feature in self.unsupported else None
@@ -196,19 +215,9 @@ class Engine(ABC):
         """Whether these request fields make the engine truncate a prompt that exceeds the context."""
         return False
 
-    def max_input_tokens(self, is_causal: bool) -> int:
-        return self.info.context
-
     def replacement_tokenizer(self, resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
         """Returns a local tokenizer for an embedder or reranker, if the engine's own is known to be inexact."""
         return None
-
-    @abstractmethod
-    def layers_left_to_apply(self, layers: list[_Layer]) -> list[_Layer]:
-        """Of the source's layers after pooling that the GGUF lacks, returns those that the engine does not apply."""
-
-    @abstractmethod
-    def rerank_route(self, resolved: ResolvedModel) -> RerankRoute: ...
 
     def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         return self.client.events(path, body)
@@ -223,10 +232,6 @@ class Engine(ABC):
         `postprocess` is applied to it, or to each chunk if it is assembled from a stream.
         """
         return postprocess(await self.client.call(path, body))
-
-    @property
-    def takes_media(self) -> bool:
-        return any(self.info.props.get("modalities", {}).values())
 
     @property
     def is_known_to_refuse_images(self) -> bool:

@@ -9,6 +9,7 @@ from endmark.backends.llama_server import LlamaServer
 from endmark.backends.settings import DEFAULT_SLOTS, EngineOptions, LaunchConfig
 from endmark.checks.kind import is_causal
 from endmark.checks.model import ResolvedModel
+from endmark.formats.gguf.hyperparameter_keys import POSITION_EMBEDDINGS
 from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.values import uint32
 from endmark.models.architectures import ENCODER_ARCHITECTURES
@@ -17,8 +18,6 @@ StartableBackend: TypeAlias = type[LlamaServer]
 """The class of an engine that endmark can start."""
 
 _DEFAULT_CONTEXT = 8192
-# Attention costs the square of the batch size, so only a batch this small is filled with many inputs.
-_SMALL_BATCH = 512
 # Old builds collect this many tokens regardless of the batch size, and abort if they do not fit.
 _LEAST_BATCH = 64
 # llama-server refuses a causal model's input that fills its context exactly.
@@ -41,7 +40,7 @@ def launch_for(
     if pooling:
         # Layers after the pooling need the unnormalized vector. If this build always normalizes, endmark pools instead.
         pooling = "none" if pooling != "rank" and backend.always_normalizes() else pooling
-        return for_vectors(resolved, path, options, pooling, overrides, backend.short_input_slots)
+        return for_vectors(resolved, path, options, pooling, overrides)
     lacks_a_stop = any(resolved.compared_with(profile, overrides).of("stop", "missing") for profile in backend.profiles)
     return LaunchConfig(
         model=path, context=options.context, slots=options.slots, overrides=overrides, special=lacks_a_stop
@@ -54,7 +53,6 @@ def for_vectors(
     options: EngineOptions,
     pooling: str,
     overrides: tuple[Patch, ...],
-    short_input_slots: int = DEFAULT_SLOTS,
 ) -> LaunchConfig:
     """Each slot gets the whole context. So does the batch, unless the engine can split an input across batches."""
     context, causal = (
@@ -64,12 +62,13 @@ def for_vectors(
     splits_inputs = causal and pooling == "last"
     asked = slots_in(options.flags) or options.slots
     if resolved.metadata.architecture in ENCODER_ARCHITECTURES:
-        # The operator's flags may set a context size, which more slots would divide into smaller shares.
-        slots = asked or (short_input_slots if context <= _SMALL_BATCH and not options.flags else DEFAULT_SLOTS)
+        slots = asked or DEFAULT_SLOTS
     else:  # With several slots, llama.cpp splits the inputs of a model that has a KV cache into equal lengths.
         slots = (asked or 1) if splits_inputs else 1
     if causal:
         context += _HEADROOM
+    # A table of positions has one row for each token of the context, and the file would not load with a longer one.
+    if causal and POSITION_EMBEDDINGS not in resolved.metadata.tensors:
         longer = Patch(resolved.metadata.key("context_length"), uint32(trained_context(resolved) + _HEADROOM), "")
         overrides = (*(patch for patch in overrides if patch.key != longer.key), longer)
     # llama.cpp aborts when it must pool a batch whose size is not a multiple of the number of slots.

@@ -12,13 +12,26 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
+import numpy as np
+
+from endmark.backends.backend import EngineInfo
 from endmark.backends.client import Json
-from endmark.backends.engine import Biases, ChatNeeds, Engine, EngineInfo, GenerationPath, RerankRoute, StopControls
+from endmark.backends.engine import Biases, ChatNeeds, Engine, GenerationPath, RerankRoute, StopControls
 from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.flags import server_flags
 from endmark.backends.hf_tokenizer import HfTokenizer
+from endmark.backends.retrieval import (
+    AnswerTokens,
+    Array,
+    ModelInput,
+    RerankHead,
+    in_groups,
+    log_odds,
+    pool,
+    require_finite,
+)
 from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.backends.stream_assembly import STREAMED, assemble_reply
 from endmark.backends.wordpiece import wordpiece_tokenizer
@@ -37,19 +50,23 @@ _PROGRAM = "llama-server"
 _LONG_TEXT = 1 << 17
 _PIECES_PER_CALL = 1 << 14
 _STRONGEST_BIAS = -1000.0
-_Layer = TypeVar("_Layer")
+_ANSWER_BIAS = 100
+# Bounds the size of a reply that has a vector for every token.
+_VECTORS_PER_CALL = 8192
+
+
+def _printed_for(flag: str) -> bytes:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run([_PROGRAM, flag], capture_output=True, timeout=60).stdout
+    return b""
 
 
 class LlamaServer(Engine):
+    scores_answer_tokens = True
     raw_vector_fields: ClassVar[Json] = {"embd_normalize": -1}
     running_usage_fields: ClassVar[Json] = {"timings_per_token": True}
     profiles: ClassVar[tuple[str, ...]] = tuple(profile.name for profile in profiles.PROFILES)
     """The profiles of the builds that this engine may be, newest first."""
-    short_input_slots: ClassVar[int] = 16
-    """The number of slots for an encoder with a short context.
-
-    A BLAS build converts all its weights for each batch, so small batches are slow.
-    """
 
     @staticmethod
     def is_installed() -> bool:
@@ -57,10 +74,12 @@ class LlamaServer(Engine):
 
     @staticmethod
     def always_normalizes() -> bool:
-        with suppress(OSError, subprocess.TimeoutExpired):
-            usage = subprocess.run([_PROGRAM, "--help"], capture_output=True, timeout=60).stdout
-            return b"--embd-normalize" not in usage
-        return True
+        return b"--embd-normalize" not in _printed_for("--help")
+
+    @staticmethod
+    def has_gpu() -> bool:
+        # A BLAS library is listed as a device too, with no memory.
+        return re.search(rb"(?m)^ +\S+: .*\([1-9]\d* MiB, \d+ MiB free\)", _printed_for("--list-devices")) is not None
 
     @staticmethod
     def takes_flags() -> bool:
@@ -150,8 +169,51 @@ class LlamaServer(Engine):
     def replacement_tokenizer(self, resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
         return wordpiece_tokenizer(resolved, parse_special)
 
-    def layers_left_to_apply(self, layers: list[_Layer]) -> list[_Layer]:
-        return layers
+    async def vectors(self, inputs: Sequence[ModelInput], pooling: str) -> Array:
+        if self.info.pools:
+            return await super().vectors(inputs, pooling)
+        vectors = []
+        for group in in_groups(inputs, lambda each: len(each.ids), _VECTORS_PER_CALL):
+            for entry in sorted(
+                await self._embed("/embedding", {"input": list(map(self._ids_to_send, group))}),
+                key=lambda entry: entry["index"],
+            ):
+                rows = require_finite(np.array(entry["embedding"], dtype=np.float32))
+                vectors.append(pool(rows, pooling, group[entry["index"]].unpooled))
+        return np.stack(vectors)
+
+    def _ids_to_send(self, model_input: ModelInput) -> Sequence[int]:
+        ids, start = model_input.ids, model_input.second_segment
+        if start is None:
+            return ids
+        assert self.launch and self.launch.second_segment_offset
+        return [*ids[:start], *(token + self.launch.second_segment_offset for token in ids[start:])]
+
+    async def scores(self, inputs: Sequence[ModelInput], head: RerankHead | AnswerTokens) -> Array:
+        if isinstance(head, RerankHead):
+            return await super().scores(inputs, head)
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._probabilities(each.ids, head)) for each in inputs]
+        except* EngineError as failures:
+            raise failures.exceptions[0] from None
+        probabilities = np.array([task.result() for task in tasks])
+        return log_odds(probabilities[:, :1], probabilities[:, 1:])
+
+    async def _probabilities(self, ids: Sequence[int], answers: AnswerTokens) -> list[float]:
+        body = {
+            "prompt": ids,
+            "n_predict": 1,
+            "logit_bias": [[token, _ANSWER_BIAS] for token in answers],
+            "samplers": ["temperature"],
+            "temperature": 1,
+            "n_probs": 2,
+            "post_sampling_probs": True,
+        }
+        async with self.slot:
+            reply = await self.client.call("/completion", body)
+        probabilities = {entry["id"]: entry["prob"] for entry in reply["completion_probabilities"][0]["top_probs"]}
+        return [probabilities.get(token, 0.0) for token in answers]
 
     def rerank_route(self, resolved: ResolvedModel) -> RerankRoute:
         needed, loaded = resolved.needed, resolve_patched(resolved, self.launch.overrides if self.launch else ())

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from endmark.formats.gguf.metadata import Patch
 
+ONNX_RUNTIME = "onnxruntime"
+"""Its name for --backend."""
 LOOPBACK = "127.0.0.1"
 DEFAULT_SLOTS = 4
 DEFAULT_BATCH = 2048
@@ -25,6 +27,8 @@ class EngineOptions:
     mmproj: str | None = None
     flags: tuple[str, ...] = ()
     """Extra llama-server flags, given after `--`."""
+    needs_llama_cpp: bool = False
+    """Set where a file is being judged, so that no faster backend takes llama.cpp's place."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class LaunchConfig:
     """GGUF keys to override at launch, if the engine accepts flags."""
     special: bool = False
     """Whether the engine prints special tokens (`--special`), so that stop strings can match them."""
+    second_segment_offset: int | None = None
+    """For a copy that emulates segment ids: what to add to a token's id to put it in the second segment."""
 
     @property
     def http_threads(self) -> int:

@@ -5,18 +5,19 @@ vLLM takes its tokenizer, pooling and head from Hugging Face files, not from the
 """
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
+from endmark.backends.backend import EngineInfo
 from endmark.backends.client import Json
-from endmark.backends.engine import ChatNeeds, Engine, EngineInfo, Feature, GenerationPath, RerankRoute, StopControls
+from endmark.backends.engine import ChatNeeds, Engine, Feature, GenerationPath, RerankRoute, StopControls
 from endmark.backends.errors import EngineError
+from endmark.backends.retrieval import Layer
 from endmark.checks.model import ResolvedModel
 from endmark.contract.values import AppliedStops, ChatPrefix, Known, Unknown
 from endmark.engines import vllm
 from endmark.engines.llama_cpp import profiles
 
 _BAN = -100
-_Layer = TypeVar("_Layer")
 _CHAT_FIELDS = (
     *("model", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
@@ -91,7 +92,7 @@ class Vllm(Engine):
     def truncates_prompt(self, fields: Json) -> bool:
         return bool(fields.get("truncate_prompt_tokens"))
 
-    def layers_left_to_apply(self, layers: list[_Layer]) -> list[_Layer]:
+    def layers_left_to_apply(self, layers: list[Layer]) -> list[Layer]:
         return []
 
     def rerank_route(self, resolved: ResolvedModel) -> RerankRoute:

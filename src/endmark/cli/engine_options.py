@@ -5,7 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from endmark.backends.settings import EngineOptions
+from endmark.backends.settings import ONNX_RUNTIME, EngineOptions
 from endmark.cli.output import log_to_standard_error
 from endmark.errors import UsageError
 
@@ -19,9 +19,12 @@ def number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
     return integer
 
 
-def add_engine_options(parser: ArgumentParser, upstream: bool = True) -> None:
-    group = parser.add_argument_group("engine", "by default a llama-server on PATH, or else the embedded one")
-    started = ("llama-server", "embedded")
+def add_engine_options(parser: ArgumentParser, upstream: bool = True, serves: bool = False) -> None:
+    usual = "a llama-server on PATH, or else the embedded one"
+    group = parser.add_argument_group(
+        "engine", f"by default ONNX Runtime for a BERT on a CPU; otherwise {usual}" if serves else f"by default {usual}"
+    )
+    started = ("llama-server", "embedded", ONNX_RUNTIME) if serves else ("llama-server", "embedded")
     group.add_argument("--backend", choices=(*started, "upstream") if upstream else started)
     parser.set_defaults(upstream=None, upstream_model=None, engine_flags=None)
     if upstream:
@@ -31,9 +34,11 @@ def add_engine_options(parser: ArgumentParser, upstream: bool = True) -> None:
             "--upstream-model", metavar="NAME", help="the upstream's name for this model, if it serves several"
         )
     group.add_argument("-c", "--ctx-size", metavar="N", type=number(8), help="the context size, in tokens")
-    group.add_argument("-t", "--threads", metavar="N", type=number(1, 4096))
-    group.add_argument("-np", "--parallel", metavar="N", type=number(1, 256), help="the number of slots")
-    group.add_argument("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", type=number(-1))
+    group.add_argument("-t", "--threads", metavar="N", type=number(1, 4096), help="the number of CPU threads")
+    group.add_argument("-np", "--parallel", metavar="N", type=number(1, 256), help="how many inputs run at once")
+    group.add_argument(
+        "-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", type=number(-1), help="0 keeps to the CPU"
+    )
     group.add_argument("--mmproj", metavar="FILE", help="a multimodal projector, for image input")
 
 

@@ -58,7 +58,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     options.add_template(parser)
     parser.add_argument("--force", action="store_true", help=options.FORCE_HELP)
-    add_engine_options(parser)
+    add_engine_options(parser, serves=True)
     flags = parser.add_argument(
         "engine_flags", metavar="ENGINE-FLAGS", nargs="+", help="optional, after --: flags to pass to llama-server"
     )

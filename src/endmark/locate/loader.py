@@ -1,14 +1,14 @@
 """Reads all that is known of a model. What several models share is read once."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from endmark.errors import EndmarkError, UsageError
-from endmark.formats.gguf.header import Header
+from endmark.formats.gguf.header import Header, TensorData
 from endmark.formats.gguf.key_patches import set_templates
 from endmark.formats.gguf.overrides import Overrides, parse_overrides
 from endmark.formats.hf.files import Files, Folder, has_source_files
@@ -40,7 +40,12 @@ class LocatedModel(NamedTuple):
     loaded: LoadedModel
     location: Location | None = None
     header: Header | None = None
-    """None, like the location, for a source model by itself."""
+    weights: GgufWeights | None = None
+    """None, like the location and the header, for a source model by itself."""
+
+    def read_tensor(self, name: str, rows: Sequence[int] | None = None) -> TensorData:
+        assert self.weights is not None
+        return self.weights.read(name, rows)
 
 
 def local_path(model: LocatedModel) -> Path:
@@ -93,7 +98,7 @@ class Loader:
         )
         loaded = self._with_source(loaded, weights, found)
         loaded = with_keys_of_other(loaded, self._fix_options, weights, self._own_revision)
-        return LocatedModel(found.name, self._rendered(loaded, found.ollama), found, header)
+        return LocatedModel(found.name, self._rendered(loaded, found.ollama), found, header, weights)
 
     def _with_source(self, loaded: LoadedModel, weights: GgufWeights, found: Location) -> LoadedModel:
         if self._named:

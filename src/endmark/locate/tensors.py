@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, Protocol
 from endmark.errors import EndmarkError, ModelError, SourceError
 from endmark.formats.gguf.header import BF16, F16, F32, Tensor, TensorData
 from endmark.formats.gguf.metadata import Metadata
-from endmark.formats.gguf.reader import read_header
 from endmark.formats.hf.files import Files, read_json
 from endmark.locate.hub import Repository
 from endmark.locate.hub_models import HubPart, RepositoryWithoutVocabulary
-from endmark.locate.location import LocalPart, Location, ModelPart, Stream
+from endmark.locate.location import LocalPart, ModelPart, Stream
 from endmark.locate.ranges import read_exactly
 from endmark.models.hf_classes import EMBEDDING_TENSOR
 from endmark.text import excerpt
@@ -94,16 +93,15 @@ class GgufWeights(NamedTuple):
         return self.metadata.tensors[name].type
 
     def read(self, name: str, rows: Sequence[int] | None = None) -> TensorData:
+        if name not in self.places:
+            raise ModelError(f"the tensor {name} is absent")
         return _read(*self.places[name], self.metadata.tensors[name], rows)
 
-
-def read_gguf_tensor(location: Location, name: str, rows: Sequence[int] | None = None) -> TensorData:
-    for part in location.parts:
-        with part.open() as (stream, size):
-            header = read_header(stream, size, part.name)
-        if tensor := next((tensor for tensor in header.tensors if tensor.name == name), None):
-            return _read(part, header.data_start, tensor, rows)
-    raise ModelError(f"{location.name}: the tensor {name} is absent")
+    def fetched(self) -> "GgufWeights":
+        """The same tensors, downloaded first if they are on the hub."""
+        files = {part.name: part for part, _ in self.places.values()}
+        files = {name: part.fetched() for name, part in files.items()}
+        return self._replace(places={name: (files[part.name], start) for name, (part, start) in self.places.items()})
 
 
 class Safetensors:

@@ -1,7 +1,9 @@
 """Groups of architectures, by the names that `general.architecture` gives them."""
 
 GEMMA4 = "gemma4"
-BERT_ARCHITECTURES = ("bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2", "jina-bert-v3")
+BERT = "bert"
+"""Also RoBERTa, XLM-R and DistilBERT, which have the same layers."""
+BERT_ARCHITECTURES = (BERT, "nomic-bert", "nomic-bert-moe", "jina-bert-v2", "jina-bert-v3")
 ENCODER_ARCHITECTURES = (
     *BERT_ARCHITECTURES,
     *("modern-bert", "neo-bert", "eurobert", "t5encoder", "llama-embed", "gemma-embedding", "gemma-embedding2"),

@@ -13,7 +13,6 @@ from endmark.formats.gguf import keys
 from endmark.formats.gguf.arrays import as_array
 from endmark.formats.token_rows import Vector, sample_rows
 from endmark.locate.loader import LocatedModel
-from endmark.locate.tensors import read_gguf_tensor
 from endmark.proof.outcome import Outcome
 
 # With fewer bits, rounding moves a row further than the near copies lie apart.
@@ -31,16 +30,16 @@ class WeightTable(NamedTuple):
 
 
 def table_of_gguf(model: LocatedModel) -> WeightTable | None:
-    location, metadata = model.location, model.loaded.metadata
+    metadata = model.loaded.metadata
     name = next((each for each in (keys.OUTPUT, keys.EMBEDDINGS) if each in metadata.tensors), None)
-    if location is None or name is None:
+    if model.weights is None or name is None:
         return None
 
     def read(rows: list[int]) -> list[Vector]:
-        return list(as_array(read_gguf_tensor(location, name, rows)).reshape(len(rows), -1).tolist())
+        return list(as_array(model.read_tensor(name, rows)).reshape(len(rows), -1).tolist())
 
     try:
-        as_array(first_row := read_gguf_tensor(location, name, [0]))
+        as_array(first_row := model.read_tensor(name, [0]))
     except EndmarkError:
         return None
     kind = GGMLQuantizationType(first_row.type).name

@@ -35,11 +35,11 @@ async def _vectors_of_gguf(resolved: ResolvedModel, path: Path, poolings: list[s
     # These need the [serve] extra, which the other probes do not.
     from endmark.backends.connect import connect
     from endmark.backends.launching import for_vectors
-    from endmark.serve.retrieve.vectors import pooled
+    from endmark.backends.retrieval import ModelInput
 
     async with connect(resolved, _LOCAL_ENGINE, for_vectors(resolved, path, _LOCAL_ENGINE, "none", ())) as engine:
         ids = [*resolved.needed.prefix, *(await engine.tokenize([_TEXT], False))[0], *resolved.needed.suffix]
-        return {pooling: (await pooled(engine, [ids], pooling))[0].tolist() for pooling in poolings}
+        return {pooling: (await engine.vectors([ModelInput(ids)], pooling))[0].tolist() for pooling in poolings}
 
 
 def _vectors_of_source(resolved: ResolvedModel, poolings: list[str]) -> dict[str, list[float]]:
@@ -48,7 +48,7 @@ def _vectors_of_source(resolved: ResolvedModel, poolings: list[str]) -> dict[str
     if tokenizer is None:
         raise Unobservable("the source has no tokenizer.json")
     from endmark.backends.reference_model import token_vectors
-    from endmark.serve.retrieve.vectors import pool
+    from endmark.backends.retrieval import pool
     from endmark.serve.retrieve.weights.layers import after_pooling
 
     rows = token_vectors(source, [*resolved.needed.prefix, *tokenizer.encode([_TEXT])[0], *resolved.needed.suffix])

@@ -11,6 +11,7 @@ import numpy as np
 from endmark.advice import Advice, Command
 from endmark.backends.engine import Engine
 from endmark.backends.errors import EngineError
+from endmark.backends.retrieval import Array
 from endmark.backends.settings import EngineOptions
 from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError, UsageError, WrongResults
@@ -20,8 +21,7 @@ from endmark.proof.outcome import Outcome, pass_or_fail
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.requests import Embedding, Rerank, TruncationOptions
 from endmark.serve.retrieve.reranking import EngineRouteReranker, Reranker
-from endmark.serve.retrieve.vectors import pooled_by_engine
-from endmark.serve.retrieve.weights.layers import Array, normalized, score_activation
+from endmark.serve.retrieve.weights.layers import normalized, score_activation
 from endmark.serve.served_model import Policy
 from endmark.serve.session import Session, open_session
 from endmark.text import excerpt
@@ -54,7 +54,7 @@ class RetrievalComparison:
     def __init__(self, model: LocatedModel, resolved: ResolvedModel, options: EngineOptions) -> None:
         self._model = model
         self._resolved = resolved
-        self._options = options
+        self._options = replace(options, needs_llama_cpp=True)
         self._name = "vectors" if resolved.kind == "embedding" else "scores"
         self._inputs: dict[str, tuple[str, ...]] = dict(_INPUTS)
         self._plain: dict[str, Array | str] = {}
@@ -81,10 +81,9 @@ class RetrievalComparison:
         for text in self._texts:
             try:
                 if self._resolved.kind == "embedding":
-                    self._plain[text] = (await pooled_by_engine(engine, [text]))[0]
+                    self._plain[text] = (await engine.own_vectors([text]))[0]
                     continue
-                reply = await engine.client.call("/v1/rerank", {"query": _QUERY, "documents": [text]})
-                score = np.array([reply["results"][0]["relevance_score"]], dtype=np.float32)
+                (score,), _ = await engine.own_scores(_QUERY, [text])
                 self._plain[text] = score_activation(source)(score) if source and not prompt else score
             except EngineError as error:
                 self._plain[text] = str(error)

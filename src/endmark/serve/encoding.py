@@ -16,7 +16,7 @@ Tokenize: TypeAlias = Callable[[Sequence[str]], Awaitable[list[list[int]]]]
 
 class PromptEncoder:
     def __init__(self, served: ServedModel) -> None:
-        self._engine = served.engine
+        self._backend = served.backend
         self._served = served
         self._special_tokens = served.all_special_tokens
         # A random string that escapes special tokens in untrusted text while the chat template is rendered.
@@ -30,12 +30,12 @@ class PromptEncoder:
     async def untrusted(self, texts: Sequence[str], tokenize: Tokenize | None = None) -> list[list[int]]:
         """Tokenizes a client's texts. `tokenize`, if given, replaces the engine's tokenizer."""
         if self._served.policy.parse_special:
-            return await (tokenize(texts) if tokenize else self._engine.tokenize(texts, parse_special=True))
+            return await (tokenize(texts) if tokenize else self._backend.tokenize(texts, parse_special=True))
         return await self.literal(texts, tokenize)
 
     async def literal(self, texts: Sequence[str], tokenize: Tokenize | None = None) -> list[list[int]]:
         """Tokenizes texts as plain text, even where they spell a special token."""
-        tokenize = tokenize or partial(self._engine.tokenize, parse_special=False)
+        tokenize = tokenize or partial(self._backend.tokenize, parse_special=False)
         encoded = await tokenize(texts)
         for index, text in enumerate(texts):
             # Special tokens can appear even so: some engines always parse them, all parse USER_DEFINED tokens, and a
@@ -52,7 +52,7 @@ class PromptEncoder:
     async def prompt(self, text: str) -> list[int]:
         """Tokenizes a prompt and parses its special tokens, except those that `escape_untrusted` has escaped."""
         if self._separator not in text and not self._served.differences.of("special_tokens"):
-            return (await self._engine.tokenize([text], parse_special=True))[0]
+            return (await self._backend.tokenize([text], parse_special=True))[0]
         return await self.joined(list(self._special_tokens.split(text)))
 
     async def joined(self, parts: Sequence[int | str], tokenize: Tokenize | None = None) -> list[int]:
@@ -85,4 +85,4 @@ class PromptEncoder:
         return (await self._rendered(template_body)).replace(self._separator, "")
 
     async def _rendered(self, template_body: Json) -> str:
-        return await self._engine.chat_text(self._served.escape_request(template_body, self._separator))
+        return await self._served.engine.chat_text(self._served.escape_request(template_body, self._separator))

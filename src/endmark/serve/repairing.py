@@ -1,4 +1,4 @@
-"""Applies the repairs of `fix` to an engine that endmark starts, without changing the model file."""
+"""Applies the repairs of `fix` to a backend that endmark starts, without changing the model file."""
 
 import hashlib
 import logging
@@ -44,11 +44,19 @@ class RepairedModel:
     """The edits that are passed as launch flags, because they are not in the loaded file."""
 
 
+def _patches_for(resolved: ResolvedModel, profiles: tuple[str, ...]) -> tuple[Patch, ...]:
+    return tuple(patch for patch in plan_repair(resolved, profiles).patches if _is_for_the_engine(patch, resolved))
+
+
+def repaired_in_memory(model: LocatedModel, resolved: ResolvedModel) -> RepairedModel:
+    """For a backend that takes the keys from endmark, and only the tensors from the file."""
+    patches = _patches_for(resolved, (DEFAULT,))
+    return RepairedModel(model, resolve_patched(resolved, patches) if patches else resolved, patches)
+
+
 def repaired(model: LocatedModel, resolved: ResolvedModel, backend: StartableBackend) -> RepairedModel:
     """Uses launch flags if they can express every edit, and otherwise a repaired copy of the file."""
-    patches = tuple(
-        patch for patch in plan_repair(resolved, backend.profiles).patches if _is_for_the_engine(patch, resolved)
-    )
+    patches = _patches_for(resolved, backend.profiles)
     if not patches:
         return RepairedModel(model, resolved)
     edited = resolve_patched(resolved, patches)
@@ -127,7 +135,7 @@ def _cached_copy(model: LocatedModel, patches: tuple[Patch, ...]) -> LocatedMode
         write_output(model._replace(location=location), patches, paths, force=True, progress=None)
     location = replace(model.location, parts=tuple(map(LocalPart, paths)))
     header, weights = HeaderReader().read(location)
-    return model._replace(location=location, header=header, loaded=replace(model.loaded, metadata=weights.metadata))
+    return LocatedModel(model.name, replace(model.loaded, metadata=weights.metadata), location, header, weights)
 
 
 def _clear(folder: Path, keep: str) -> None:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from endmark.backends.backend import Backend
 from endmark.backends.client import Json
 from endmark.backends.engine import Engine
+from endmark.backends.errors import RequestError
 from endmark.checks.model import ResolvedModel
 from endmark.contract.compare import compare
 from endmark.contract.values import AppliedContract, AppliedStops
@@ -29,13 +31,12 @@ _TRUSTED_ROLES = ("assistant", "system", "developer")
 
 class ServedModel:
     def __init__(
-        self, name: str, resolved: ResolvedModel, engine: Engine, policy: Policy, package: OllamaModel | None = None
+        self, name: str, resolved: ResolvedModel, backend: Backend, policy: Policy, package: OllamaModel | None = None
     ) -> None:
-        self.name, self.engine, self.policy = name, engine, policy
-        needed, vocabulary, applied = resolved.needed, resolved.vocabulary, engine.info.applied
+        self.name, self.backend, self.policy = name, backend, policy
+        needed, vocabulary, applied = resolved.needed, resolved.vocabulary, backend.info.applied
         self.contract, self.vocabulary, self.applied = needed, vocabulary, applied
         self.differences = found = compare(needed, applied)
-        self.prints_special = bool(engine.launch and engine.launch.special)
         # Every id that would end generation, whether the model needs it or only the engine stops on it.
         self.all_stop_ids = frozenset(token for token in (*needed.stop, *applied.stop) if token in vocabulary)
         # Stop tokens that the engine generates past.
@@ -61,6 +62,17 @@ class ServedModel:
         )
         self.system_message = dict(package.texts).get("SYSTEM") if package else None
         self.stop_strings = _harmless_stop_strings(resolved, [text for text in package.stop if text]) if package else []
+
+    @property
+    def engine(self) -> Engine:
+        """The backend, for a request that needs more than vectors and scores."""
+        if not isinstance(self.backend, Engine):
+            raise RequestError(f"this model's kind is {self.contract.kind}, so it has no chat format", "messages")
+        return self.backend
+
+    @property
+    def prints_special(self) -> bool:
+        return bool(self.engine.launch and self.engine.launch.special)
 
     def escape_request(self, fields: Json, separator: str) -> Json:
         """Returns these fields of a chat request with their special tokens escaped by `separator`."""

@@ -1,4 +1,4 @@
-"""Assembles a serving session: the model, its engine, and the generator, embedder or reranker on top of them."""
+"""Assembles a serving session: the model, its backend, and the generator, embedder or reranker on top of them."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -8,23 +8,21 @@ from pathlib import PurePath
 from typing import TypeVar
 
 from endmark.backends import launching
-from endmark.backends.connect import chosen_backend, connect
 from endmark.backends.errors import RequestError
-from endmark.backends.hf_tokenizer import trusted_source_tokenizer
 from endmark.backends.settings import EngineOptions
 from endmark.checks.kind import is_causal
 from endmark.checks.model import ResolvedModel
 from endmark.checks.resolve import resolve
 from endmark.errors import SourceInPlaceOfGguf, UsageError
-from endmark.locate.loader import LocatedModel, local_path
+from endmark.locate.loader import LocatedModel
 from endmark.serve.encoding import PromptEncoder
 from endmark.serve.generate.generator import Generator
-from endmark.serve.repairing import RepairedModel, repaired, warn_of_what_remains
+from endmark.serve.repairing import warn_of_what_remains
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.inputs import InputEncoder
 from endmark.serve.retrieve.reranking import Reranker
-from endmark.serve.retrieve.setup import retriever_setup
 from endmark.serve.served_model import Policy, ServedModel
+from endmark.serve.starting import start_backend
 from endmark.text import printable
 
 _Service = TypeVar("_Service")
@@ -57,35 +55,28 @@ def _refuse_unusable_template(resolved: ResolvedModel, is_upstream: bool) -> Non
 
 @asynccontextmanager
 async def open_session(model: LocatedModel, options: EngineOptions, policy: Policy) -> AsyncIterator[Session]:
-    resolved, backend = resolve(model.loaded), chosen_backend(options)
+    resolved = resolve(model.loaded)
     if model.location is None:
         raise SourceInPlaceOfGguf(model.name)
-    _refuse_unusable_template(resolved, is_upstream=backend is None)
+    _refuse_unusable_template(resolved, is_upstream=bool(options.upstream))
     package = model.location.ollama
     name = PurePath(model.name).name if model.location.path and not package else model.name
-    repair = repaired(model, resolved, backend) if backend else RepairedModel(model, resolved)
-    model, resolved = repair.model, repair.resolved
-    path = local_path(model) if backend else None
-    tokenizer = None if resolved.generates else trusted_source_tokenizer(resolved, policy.parse_special)
-    setup = None if resolved.generates else retriever_setup(model, resolved, is_upstream=backend is None)
-    launch = None
-    if backend and path:
-        pooling, copy = (setup.pooling, setup.copy) if setup else (None, None)
-        launch = launching.launch_for(resolved, backend, copy or path, options, pooling, repair.overrides)
 
-    async with connect(resolved, options, launch, model.name) as engine:
-        served = ServedModel(printable(name), resolved, engine, policy, package)
+    async with start_backend(model, resolved, options, policy.parse_special) as started:
+        backend, repair, setup, tokenizer, why_not_onnx_runtime = started
+        resolved = repair.resolved
+        served = ServedModel(printable(name), resolved, backend, policy, package)
         encoder = PromptEncoder(served)
-        limit = engine.max_input_tokens(is_causal(resolved.metadata))
+        limit = backend.max_input_tokens(is_causal(resolved.metadata))
         if not resolved.generates:
             limit = min(limit, launching.trained_context(resolved), options.context or limit)
-        if not (resolved.generates or tokenizer):
-            tokenizer = engine.replacement_tokenizer(resolved, policy.parse_special)
         source = None if resolved.generates or resolved.source_is_base_model else resolved.source
         known = None if resolved.generates or tokenizer else resolved.known_vocabulary
         inputs = InputEncoder(served, encoder, tokenizer, source, limit, composes=bool(known and known.composes))
         service = setup.build(inputs) if setup else Generator(served, encoder)
+        if why_not_onnx_runtime:
+            _log.info("llama.cpp runs this model, because %s", why_not_onnx_runtime)
         if repair.patches:
             _log.info("corrected in the engine: %s", printable("; ".join(patch.shown for patch in repair.patches)))
-        warn_of_what_remains(resolved, engine.info.profile)
+        warn_of_what_remains(resolved, backend.info.profile)
         yield Session(served, inputs, service)

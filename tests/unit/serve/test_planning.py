@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from endmark.backends.engine import EngineInfo
+from endmark.backends.backend import EngineInfo
 from endmark.backends.errors import RequestError
 from endmark.backends.llama_server import LlamaServer
 from endmark.backends.vllm import Vllm

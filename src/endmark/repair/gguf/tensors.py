@@ -12,7 +12,7 @@ from endmark.formats.gguf.values import encode_string
 from endmark.formats.gguf.writer import encode_header
 from endmark.locate.loader import LocatedModel
 from endmark.locate.location import Stream
-from endmark.locate.tensors import Safetensors, read_gguf_tensor
+from endmark.locate.tensors import Safetensors
 from endmark.models.hf_classes import LM_HEAD_TENSOR, TIED_EMBEDDING_TENSORS
 from endmark.repair.copy import Progress, copy_bytes
 
@@ -22,7 +22,6 @@ def fetch_tensors(model: LocatedModel, patches: Iterable[Patch]) -> dict[str, Te
 
 
 def _fetch(model: LocatedModel, patch: NewTensor) -> TensorData:
-    assert model.location is not None
     matched = model.loaded.matched_source
     if patch.rows is None:
         assert matched is not None
@@ -36,7 +35,7 @@ def _fetch(model: LocatedModel, patch: NewTensor) -> TensorData:
         if weights and (name := next((name for name in names if name in weights), None)):
             tensor = weights.read(name, patch.rows)
         else:
-            tensor = read_gguf_tensor(model.location, patch.origin, patch.rows)
+            tensor = model.read_tensor(patch.origin, patch.rows)
     if tensor.shape != patch.shape:
         raise ModelError(
             f"{model.name}: {patch.key} needs the shape {patch.shape}, but the tensor to copy has {tensor.shape}"

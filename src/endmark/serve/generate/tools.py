@@ -124,7 +124,7 @@ class ToolSupport:
 
     def _refusal(self, cause: str, field: str) -> RequestError:
         advice = "start `endmark serve` with --template and a chat template that supports tools"
-        if not self._engine.launch:
+        if self._engine.is_upstream:
             advice = "give the upstream a chat template that supports tools, or use --template instead of --upstream"
         return RequestError(f"{cause}; {advice}", field)
 

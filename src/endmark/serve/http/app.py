@@ -32,7 +32,7 @@ def make_app(session: Session, access: Access) -> Guard:
     add_generation_routes(app, session)
     add_retrieval_routes(app, session)
     _add_status_routes(app, session)
-    add_forwarded_routes(app, session.served.engine)
+    add_forwarded_routes(app, session.served.backend)
     return Guard(app, access)
 
 
@@ -42,10 +42,10 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
     @app.get("/v1/models")
     @app.get("/models")
     async def models() -> Response:
-        info = served.engine.info
+        info = served.backend.info
         model = {"id": served.name, "object": "model", "created": started, "owned_by": "endmark"} | info.model_entry
         # llama-server lists it once more, for clients that were written for Ollama.
-        abilities = ["completion", "multimodal"] if served.engine.takes_media else ["completion"]
+        abilities = ["completion", "multimodal"] if served.backend.takes_media else ["completion"]
         again = {"name": served.name, "model": served.name, "type": "model", "capabilities": abilities}
         return respond({"object": "list", "data": [model], "models": [again]})
 
@@ -55,14 +55,14 @@ def _add_status_routes(app: FastAPI, session: Session) -> None:
             "model_alias": served.name,
             "kind": served.contract.kind,
             "contract": contract_document(served.contract.public()),
-            "engine": served.engine.info.name,
+            "engine": served.backend.info.name,
             "ignore_eos_bans": sorted(served.all_stop_ids),
             "max_input_tokens": session.inputs.limit,
         }
-        return respond(served.engine.info.props | own)
+        return respond(served.backend.info.props | own)
 
     async def health() -> Response:
-        if not await served.engine.client.is_healthy():
+        if not await served.backend.is_healthy():
             raise EngineError(503, "the engine is not ready")
         return respond({"status": "ok"})
 

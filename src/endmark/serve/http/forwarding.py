@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fastapi import FastAPI, Request, Response
 from starlette.convertors import StringConvertor, register_url_convertor
 
+from endmark.backends.backend import Backend
 from endmark.backends.client import RawResponse
 from endmark.backends.engine import Engine
 from endmark.backends.errors import RequestError
@@ -56,27 +57,33 @@ def is_page_file(path: str) -> bool:
     return re.fullmatch(f"/{_PAGE_FILE}", path) is not None
 
 
-def add_forwarded_routes(app: FastAPI, engine: Engine) -> None:
+def add_forwarded_routes(app: FastAPI, backend: Backend) -> None:
     for route in _FORWARDED:
-        app.add_route(route.path.replace("{slot}", "{slot:int}"), _forwarder(route, engine), [route.method])
+        app.add_route(route.path.replace("{slot}", "{slot:int}"), _forwarder(route, backend), [route.method])
 
     async def page(request: Request) -> Response:
-        relayed = await engine.client.public_file("/" + request.path_params["file"])
-        if relayed.status != 200:
+        path = "/" + request.path_params["file"]
+        relayed = await backend.client.public_file(path) if isinstance(backend, Engine) else None
+        if relayed is None or relayed.status != 200:
             raise RequestError("the engine has no such page", status=404)
         return _response(relayed)
 
     app.add_route("/{file:page_file}", page, ["GET"])
 
 
-def _forwarder(route: _Forwarded, engine: Engine) -> Callable[[Request], Awaitable[Response]]:
+def _forwarder(route: _Forwarded, backend: Backend) -> Callable[[Request], Awaitable[Response]]:
     async def forward(request: Request) -> Response:
+        if not isinstance(backend, Engine):
+            advice = "start the server with --backend embedded or --backend llama-server"
+            raise RequestError(
+                f"{backend.info.name} has no {route.method} {route.path}; for that, {advice}", status=501
+            )
         # The path comes from the table, and Content-Type is the only client header that is forwarded.
         path = route.path.format(**request.path_params)
         query = {name: request.query_params[name] for name in route.query if name in request.query_params}
         body, content_type = await request.body(), request.headers["content-type"]
-        async with engine.slot if route.computes else nullcontext():
-            return _response(await engine.client.relay(route.method, path, query, body, content_type))
+        async with backend.slot if route.computes else nullcontext():
+            return _response(await backend.client.relay(route.method, path, query, body, content_type))
 
     return forward
 

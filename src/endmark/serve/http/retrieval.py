@@ -9,6 +9,7 @@ from endmark.backends.errors import RequestError
 from endmark.errors import UsageError
 from endmark.serve.http.responses import TRUNCATED_HEADER, respond
 from endmark.serve.retrieve import model_info, requests, tokens
+from endmark.serve.retrieve.admission import Admission
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.reranking import Reranker
 from endmark.serve.retrieve.truncation import TokenBudget
@@ -38,9 +39,9 @@ class _Replies:
 
 def add_retrieval_routes(app: FastAPI, session: Session) -> None:
     _announce(session)
-    replies = _Replies()
-    _add_embedding_routes(app, session, replies)
-    _add_reranking_routes(app, session, replies)
+    replies, admission = _Replies(), Admission(session.inputs.limit)
+    _add_embedding_routes(app, session, replies, admission)
+    _add_reranking_routes(app, session, replies, admission)
     _add_token_routes(app, session)
 
     @app.get("/info")
@@ -60,10 +61,11 @@ def _announce(session: Session) -> None:
             _log.info("%s", remark)
 
 
-def _add_embedding_routes(app: FastAPI, session: Session, replies: _Replies) -> None:
+def _add_embedding_routes(app: FastAPI, session: Session, replies: _Replies, admission: Admission) -> None:
     async def reply(request: requests.Embedding, dialect: Literal["openai", "native", "tei"]) -> Response:
         embedder, budget = session.service_for(Embedder, "embed"), session.inputs.budget(request, request.task)
-        return replies.of(await embedder.reply(request, budget, dialect), budget)
+        async with admission.turn(request.lengths):
+            return replies.of(await embedder.reply(request, budget, dialect), budget)
 
     @app.post("/v1/embeddings")
     async def embeddings(request: requests.Embedding) -> Response:
@@ -79,9 +81,13 @@ def _add_embedding_routes(app: FastAPI, session: Session, replies: _Replies) -> 
         return await reply(request.with_defaults(**_TEI_EMBEDDING), "tei")
 
 
-def _add_reranking_routes(app: FastAPI, session: Session, replies: _Replies) -> None:
-    def reranker() -> Reranker:
-        return session.service_for(Reranker, "rerank")  # type: ignore[type-abstract]
+def _add_reranking_routes(app: FastAPI, session: Session, replies: _Replies, admission: Admission) -> None:
+    async def reply(request: requests.Rerank, dialect: Literal["jina or tei", "cohere"]) -> Response:
+        reranker = session.service_for(Reranker, "rerank")  # type: ignore[type-abstract]
+        answer = reranker.cohere_reply if dialect == "cohere" else reranker.reply
+        budget = session.inputs.budget(request)
+        async with admission.turn(request.lengths):
+            return replies.of(await answer(request, budget), budget)
 
     @app.post("/rerank")
     @app.post("/reranking")
@@ -90,14 +96,11 @@ def _add_reranking_routes(app: FastAPI, session: Session, replies: _Replies) -> 
     async def rerank(request: requests.Rerank) -> Response:
         if request.texts:
             request = request.with_defaults(**_TEI_AND_COHERE_RERANKING)
-        budget = session.inputs.budget(request)
-        return replies.of(await reranker().reply(request, budget), budget)
+        return await reply(request, "jina or tei")
 
     @app.post("/v2/rerank")
     async def cohere_rerank(request: requests.Rerank) -> Response:
-        request = request.with_defaults(**_TEI_AND_COHERE_RERANKING)
-        budget = session.inputs.budget(request)
-        return replies.of(await reranker().cohere_reply(request, budget), budget)
+        return await reply(request.with_defaults(**_TEI_AND_COHERE_RERANKING), "cohere")
 
 
 def _add_token_routes(app: FastAPI, session: Session) -> None:

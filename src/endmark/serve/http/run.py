@@ -31,6 +31,17 @@ class _Server(uvicorn.Server):
             signal.signal(number, self.handle_exit)
         yield
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            _log.info("running requests get %d seconds to finish; Ctrl-C ends them now", _DRAIN_SECONDS)
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
+        await super().shutdown(sockets)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn would print a traceback for each request that it ends itself."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
 
 def serve(
     model: LocatedModel, options: EngineOptions, policy: Policy, address: tuple[str, int], access: Access
@@ -51,7 +62,7 @@ def serve(
                 )
                 listener.listen(config.backlog)
                 url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-                _log.info("serving %s on %s, with %s", printable(model.name), url, session.served.engine.info.name)
+                _log.info("serving %s on %s, with %s", printable(model.name), url, session.served.backend.info.name)
                 await _Server(config).serve([listener])
 
         asyncio.run(run())

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from endmark.backends.errors import RequestError
+from endmark.backends.retrieval import Array, Layer, ModelInput
 from endmark.formats.hf.input_template import InputShape, MessageTemplate, RenderedTemplate
 from endmark.models.retrievers import TaskPrompts, is_named_like_openai
 from endmark.serve.retrieve.inputs import InputEncoder
@@ -16,8 +17,7 @@ from endmark.serve.retrieve.requests import Embedding
 from endmark.serve.retrieve.task_prompts import PromptSelector
 from endmark.serve.retrieve.tokens import joined_parts
 from endmark.serve.retrieve.truncation import TokenBudget
-from endmark.serve.retrieve.vectors import pooled
-from endmark.serve.retrieve.weights.layers import Array, Layer, normalized
+from endmark.serve.retrieve.weights.layers import normalized
 from endmark.text import excerpt
 
 _INT16_RANGE = 32760
@@ -66,11 +66,11 @@ class Embedder:
     async def embed(self, request: Embedding, budget: TokenBudget) -> tuple[Array, int]:
         """Returns the vectors, and the total number of input tokens."""
         served = self.inputs.served
-        if request.norm == -1 and not served.engine.info.can_skip_normalization:
+        if request.norm == -1 and not served.backend.info.can_skip_normalization:
             message = "vectors that are not normalized need a newer upstream, or one with --pooling none"
             raise RequestError(message, "normalize" if request.embd_normalize is None else "embd_normalize")
-        inputs, skipped = await self._encoded(request, budget)
-        vectors = await pooled(served.engine, inputs, served.contract.pooling or "", skipped)
+        inputs = await self._encoded(request, budget)
+        vectors = await served.backend.vectors(inputs, served.contract.pooling or "")
         for layer in self.layers:
             vectors = layer(vectors)
         if (request.dimensions or 0) > vectors.shape[1]:
@@ -84,12 +84,11 @@ class Embedder:
         norm = usual if request.norm is None else request.norm
         if norm >= 0:
             vectors = normalized(vectors, norm) if norm else normalized(vectors, np.inf) * _INT16_RANGE
-        return vectors, sum(map(len, inputs))
+        return vectors, sum(len(each.ids) for each in inputs)
 
-    async def _encoded(self, request: Embedding, budget: TokenBudget) -> tuple[list[list[int]], list[int]]:
-        """Returns each input's ids, and the number of its leading tokens that are excluded from pooling."""
+    async def _encoded(self, request: Embedding, budget: TokenBudget) -> list[ModelInput]:
         items, prompt = request.items, self.prompt_selector.chosen(request)
-        inputs, skipped = {}, {}
+        inputs, unpooled = {}, {}
         texts: dict[int, tuple[str, str]] = {}
         for index, item in enumerate(items):
             if isinstance(item, str):
@@ -107,9 +106,8 @@ class Embedder:
         # sentence-transformers pools all of a chat, its system message too.
         if prompt and not contract.get("pooling.prompt", True) and not self.frames:
             (ids,) = [ids async for ids in self.inputs.encode([(prompt, "")])]
-            skipped = dict.fromkeys(texts, len(contract.prefix) + len(ids))
-        order = range(len(items))
-        return [inputs[index] for index in order], [skipped.get(index, 0) for index in order]
+            unpooled = dict.fromkeys(texts, len(contract.prefix) + len(ids))
+        return [ModelInput(inputs[index], unpooled.get(index, 0)) for index in range(len(items))]
 
     async def _plain(
         self, texts: dict[int, tuple[str, str]], budget: TokenBudget

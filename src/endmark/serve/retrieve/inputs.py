@@ -3,14 +3,15 @@
 import asyncio
 import re
 import unicodedata
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from endmark.backends.errors import RequestError
 from endmark.backends.hf_tokenizer import HfTokenizer
+from endmark.backends.retrieval import in_groups
 from endmark.formats.hf.input_template import RenderedTemplate
 from endmark.formats.hf.source import Source
 from endmark.serve.encoding import PromptEncoder, Tokenize
@@ -18,7 +19,6 @@ from endmark.serve.retrieve.requests import TruncationOptions
 from endmark.serve.retrieve.truncation import TokenBudget, truncated_pair_lengths
 from endmark.serve.served_model import ServedModel
 
-_T = TypeVar("_T")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_FOR_A_THREAD = 1 << 14
 # `tokenizers` takes hundreds of bytes for each token, so long texts wait for their turn on one thread.
@@ -183,18 +183,6 @@ class InputEncoder:
     @property
     def _tokenize(self) -> Tokenize | None:
         return partial(_by_source, self.tokenizer) if self.tokenizer else None
-
-
-def in_groups(items: Iterable[_T], size_of: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
-    """Groups consecutive items until their sizes add up to at least `most`."""
-    group, size = [], 0
-    for item in items:
-        group.append(item)
-        if (size := size + size_of(item)) >= most:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def _require_unicode(texts: Sequence[str], field: str | None = None) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from endmark.backends.errors import RequestError
+from endmark.backends.retrieval import ModelInput
 from endmark.errors import SourceError
 from endmark.formats.hf.input_template import InputShape, MessageTemplate, RenderedTemplate
 from endmark.models.retrievers import RERANK_INSTRUCTION
@@ -34,7 +35,7 @@ class RerankJob:
         """Returns a document's text, truncated to `per_document` tokens."""
         text = self.documents[index]
         if self.per_document and len(ids := await inputs.tokenize(text, parse_special=False)) > self.per_document:
-            return await inputs.served.engine.detokenize(ids[: self.per_document])
+            return await inputs.served.backend.detokenize(ids[: self.per_document])
         return text
 
 
@@ -48,25 +49,24 @@ class Layout(ABC):
         return False
 
     @abstractmethod
-    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
-        """Returns the complete input ids for each document."""
+    async def encode(self, inputs: InputEncoder, job: RerankJob) -> list[ModelInput]:
+        """Returns the complete input for each document."""
 
 
 @dataclass(frozen=True)
 class PairLayout(Layout):
     """A cross-encoder's pair, such as `[CLS] query [SEP] document [SEP]`."""
 
-    second_segment: int = 0
-    """The offset added to ids in the second segment: the vocabulary size if segment ids are emulated, and otherwise 0.
-    """
+    has_segment_ids: bool = False
+    """Whether the document, and all that follows it, has the segment id 1."""
 
-    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
+    async def encode(self, inputs: InputEncoder, job: RerankJob) -> list[ModelInput]:
         layout = inputs.served.contract.pair or ("A", "B")
-        shifts = [self.second_segment if place >= layout.index("B") else 0 for place in range(len(layout))]
         joined = []
         for query, document, _ in await job.pairs(inputs, query_prompt(inputs), len(layout) - 2):
             parts = [query if item == "A" else document if item == "B" else [int(item)] for item in layout]
-            joined.append([token + shift for part, shift in zip(parts, shifts, strict=True) for token in part])
+            second_segment = sum(map(len, parts[: layout.index("B")])) if self.has_segment_ids else None
+            joined.append(ModelInput([token for part in parts for token in part], second_segment=second_segment))
         return joined
 
 
@@ -80,8 +80,8 @@ class PromptLayout(Layout):
     def takes_instruction(self) -> bool:
         return RERANK_INSTRUCTION.search(self.prompt) is not None
 
-    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
-        return [await self._one(inputs, job, index) for index in range(len(job.documents))]
+    async def encode(self, inputs: InputEncoder, job: RerankJob) -> list[ModelInput]:
+        return [ModelInput(await self._one(inputs, job, index)) for index in range(len(job.documents))]
 
     async def _one(self, inputs: InputEncoder, job: RerankJob, index: int) -> list[int]:
         encoder, budget = inputs.encoder, job.budget
@@ -135,10 +135,10 @@ class ChatTemplateLayout(Layout):
     def takes_instruction(self) -> bool:
         return self.instructed is not None
 
-    async def ids(self, inputs: InputEncoder, job: RerankJob) -> list[list[int]]:
+    async def encode(self, inputs: InputEncoder, job: RerankJob) -> list[ModelInput]:
         frame = self.instructed if self.instructed and job.instruction else self.usual
         joined = []
         for index in range(len(job.documents)):
             texts = {"system": job.instruction or "", "query": job.query, "document": await job.document(inputs, index)}
-            joined.append(await inputs.framed(frame, texts, job.budget, "document", index))
+            joined.append(ModelInput(await inputs.framed(frame, texts, job.budget, "document", index)))
         return joined

@@ -35,7 +35,7 @@ def info(service: Embedder | Reranker) -> Json:
         kind: Json = {"embedding": {"pooling": (served.contract.pooling or "").replace("last", "last_token")}}
     else:
         kind = {"reranker": {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}}
-    longest, slots = inputs.budget(TruncationOptions()).tokens, served.engine.info.slots or 1
+    longest, slots = inputs.budget(TruncationOptions()).tokens, served.backend.info.slots or 1
     return {
         "model_id": served.name,
         "served_model_name": served.name,
@@ -44,7 +44,7 @@ def info(service: Embedder | Reranker) -> Json:
         "model_type": kind,
         "max_concurrent_requests": slots,
         "max_input_length": longest,
-        "max_batch_tokens": inputs.limit * slots,
+        "max_batch_tokens": served.backend.info.batch_tokens or inputs.limit * slots,
         "max_batch_requests": None,
         "max_client_batch_size": MAX_BATCH,
         "auto_truncate": True,

@@ -158,6 +158,14 @@ class Embedding(TruncationOptions):
         items = given if _is_a_batch(given) else [given]
         return [item.prompt_string if isinstance(item, PromptString) else item for item in items]
 
+    @property
+    def lengths(self) -> list[int]:
+        """Each input's number of characters and ids."""
+        return [
+            len(item) if isinstance(item, str) else sum(len(part) if isinstance(part, str) else 1 for part in item)
+            for item in self.items
+        ]
+
 
 def _is_a_batch(given: Any) -> bool:
     """As in llama-server, a list with a number in it is one input."""
@@ -203,6 +211,11 @@ class Rerank(TruncationOptions):
         if not (given := self.documents or self.texts):
             raise RequestError("give documents or texts", "documents")
         return [item if isinstance(item, str) else item.text for item in given]
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each pair's number of characters."""
+        return [len(self.query) + len(self.instruction or "") + len(document) for document in self.items]
 
 
 class Tokenize(_Body):

@@ -1,26 +1,23 @@
 """Scores documents against a query: from token ids where possible, and otherwise with the engine's rerank route."""
 
-import asyncio
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from endmark.backends.client import Json
-from endmark.backends.engine import Engine, RerankRoute
-from endmark.backends.errors import EngineError, RequestError
+from endmark.backends.engine import RerankRoute
+from endmark.backends.errors import RequestError
+from endmark.backends.retrieval import AnswerTokens, Array, Layer, RerankHead, log_odds
 from endmark.serve.escaping import ZERO_WIDTH_SPACE
 from endmark.serve.retrieve.inputs import InputEncoder
 from endmark.serve.retrieve.layouts import PLACEHOLDER, Layout, RerankJob, query_prompt
 from endmark.serve.retrieve.requests import Rerank
 from endmark.serve.retrieve.truncation import TokenBudget
-from endmark.serve.retrieve.vectors import pooled
-from endmark.serve.retrieve.weights.layers import Array, Layer, log_odds, sigmoid
+from endmark.serve.retrieve.weights.layers import sigmoid
 
-_ANSWER_BIAS = 100
 # The query is repeated for each document, so a small body can be a huge job.
 _MAX_REPEATED_CHARACTERS = 32 << 20
 
@@ -30,10 +27,6 @@ class Reranker(ABC):
     inputs: InputEncoder
     activation: Layer
     """Turns the logit into the model's own score."""
-
-    @property
-    def engine(self) -> Engine:
-        return self.inputs.served.engine
 
     async def reply(self, request: Rerank, budget: TokenBudget) -> Any:
         documents = request.items
@@ -91,64 +84,18 @@ class TokenIdReranker(Reranker):
     """Builds each input as token ids, according to a layout."""
 
     layout: Layout
+    head: RerankHead | AnswerTokens
 
     @property
     def takes_instruction(self) -> bool:
         return self.layout.takes_instruction
 
     async def _scores(self, job: RerankJob, raw: bool | None) -> tuple[Array, int]:
-        inputs = await self.layout.ids(self.inputs, job)
-        if [] in inputs:
-            raise RequestError(f"the query and document {inputs.index([])} are both empty", "documents")
-        return self._scaled(await self._logits(inputs), raw), sum(map(len, inputs))
-
-    @abstractmethod
-    async def _logits(self, inputs: list[list[int]]) -> Array: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class LocalHeadReranker(TokenIdReranker):
-    """Gets the pooled vector from the engine, and applies the classification head with numpy."""
-
-    pooling: str
-    head: Sequence[Layer]
-
-    async def _logits(self, inputs: list[list[int]]) -> Array:
-        vectors = await pooled(self.engine, inputs, self.pooling)
-        for layer in self.head:
-            vectors = layer(vectors)
-        return vectors
-
-
-@dataclass(frozen=True, kw_only=True)
-class YesNoReranker(TokenIdReranker):
-    """Lets a causal model choose between two tokens, yes and no. The logit is the log odds of yes."""
-
-    answers: Sequence[int]
-
-    async def _logits(self, inputs: list[list[int]]) -> Array:
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._probabilities(ids)) for ids in inputs]
-        except* EngineError as failures:
-            raise failures.exceptions[0] from None
-        probabilities = np.array([task.result() for task in tasks])
-        return log_odds(probabilities[:, :1], probabilities[:, 1:])
-
-    async def _probabilities(self, ids: list[int]) -> list[float]:
-        body = {
-            "prompt": ids,
-            "n_predict": 1,
-            "logit_bias": [[token, _ANSWER_BIAS] for token in self.answers],
-            "samplers": ["temperature"],
-            "temperature": 1,
-            "n_probs": 2,
-            "post_sampling_probs": True,
-        }
-        async with self.engine.slot:
-            reply = await self.engine.client.call("/completion", body)
-        probabilities = {entry["id"]: entry["prob"] for entry in reply["completion_probabilities"][0]["top_probs"]}
-        return [probabilities.get(token, 0.0) for token in self.answers]
+        inputs = await self.layout.encode(self.inputs, job)
+        lengths = [len(each.ids) for each in inputs]
+        if 0 in lengths:
+            raise RequestError(f"the query and document {lengths.index(0)} are both empty", "documents")
+        return self._scaled(await self.inputs.served.backend.scores(inputs, self.head), raw), sum(lengths)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,17 +105,11 @@ class EngineRouteReranker(Reranker):
     route: RerankRoute
 
     async def _scores(self, job: RerankJob, raw: bool | None) -> tuple[Array, int]:
-        engine = self.engine
-        fields = {"model": engine.info.model} | ({} if raw is None else engine.raw_score_fields)
+        engine = self.inputs.served.engine
         scores, tokens = np.zeros((len(job.documents), 1), dtype=np.float32), 0
         for query, group in (await self._by_query(job)).items():
-            body = {"query": query, "documents": list(group.values()), "top_n": len(group)}
-            async with engine.slot:
-                reply = await engine.client.call("/v1/rerank", fields | body)
-            indexes = list(group)
-            for result in reply["results"]:
-                scores[indexes[result["index"]]] = result["relevance_score"]
-            tokens += reply["usage"]["total_tokens"]
+            scores[list(group)], count = await engine.own_scores(query, list(group.values()), raw=raw is not None)
+            tokens += count
         logits = log_odds(scores, 1 - scores) if self.route.output == "probability" else scores
         return self._scaled(logits, raw), tokens
 
@@ -182,7 +123,7 @@ class EngineRouteReranker(Reranker):
         groups: dict[str, dict[int, str]] = {}
         for index, (query, document, is_truncated) in enumerate(await job.pairs(self.inputs, own_prompt, added)):
             texts = (
-                [await self.engine.detokenize(ids) for ids in (query, document)]
+                [await served.backend.detokenize(ids) for ids in (query, document)]
                 if is_truncated
                 else [own_prompt + job.query, job.documents[index]]
             )

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from endmark.advice import Advice, Command
 from endmark.backends.engine import Engine, RerankRoute
+from endmark.backends.retrieval import AnswerTokens, Layer, RerankHead
 from endmark.checks.model import ResolvedModel
 from endmark.checks.rerank import has_working_pooler_head, needs_segment_ids
 from endmark.contract.compare import Comparison
@@ -24,10 +25,8 @@ from endmark.models.retrievers import ASSUMED_SETTINGS, find_task_prompts
 from endmark.serve.retrieve.embedding import Embedder
 from endmark.serve.retrieve.inputs import InputEncoder
 from endmark.serve.retrieve.layouts import ROLES, ChatTemplateLayout, Layout, PairLayout, PromptLayout
-from endmark.serve.retrieve.reranking import EngineRouteReranker, LocalHeadReranker, Reranker, YesNoReranker
+from endmark.serve.retrieve.reranking import EngineRouteReranker, Reranker, TokenIdReranker
 from endmark.serve.retrieve.weights import heads, layers
-from endmark.serve.retrieve.weights.layers import Layer
-from endmark.serve.retrieve.weights.segments import segmented_copy
 from endmark.text import excerpt
 
 _log = logging.getLogger("endmark")
@@ -38,8 +37,12 @@ class RetrieverSetup:
     pooling: str | None
     """The pooling to start the engine with, or None to start it for generation."""
     build: Callable[[InputEncoder], Embedder | Reranker]
-    copy: Path | None = None
-    """A modified copy to load instead of the model's file."""
+    has_segment_ids: bool = False
+
+    @property
+    def needs_only_vectors(self) -> bool:
+        """False where the engine must generate, or rerank by its own route."""
+        return self.pooling not in (None, "rank")
 
 
 def retriever_setup(model: LocatedModel, resolved: ResolvedModel, is_upstream: bool) -> RetrieverSetup:
@@ -82,7 +85,8 @@ def _pools_wrongly(differences: Comparison) -> bool:
 def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Settings | None) -> RetrieverSetup:
     wanted = resolved.needed.pooling
     if wanted is None:
-        raise UsageError("this embedder's pooling is unknown; pass --source, or --set pooling=mean, cls or last")
+        advice = "its source names none either; pass" if resolved.source else "pass --source, or"
+        raise UsageError(f"this embedder's pooling is unknown; {advice} --set pooling=mean, cls or last")
     # Whatever still differs once the engine is given the right pooling must be done by the server.
     told = [set_pooling(resolved.metadata, wanted)] if wanted in keys.POOLING_NAMES else []
     left = resolved.compared_with(DEFAULT, told)
@@ -105,20 +109,20 @@ def _embedder_setup(model: LocatedModel, resolved: ResolvedModel, settings: Sett
     family = None if template else find_task_prompts(resolved.metadata.names, (PurePath(name).name for name in names))
 
     def build(inputs: InputEncoder) -> Embedder:
-        engine = inputs.served.engine
-        if engine.info.pools and not engine.launch:
+        backend = inputs.served.backend
+        if backend.info.pools and backend.is_upstream:
             # An upstream does not report its pooling. If the GGUF should give it and has no key for it, then the
             # operator has chosen it with --pooling, and we assume that the choice is right.
-            applied = engine.info.applied
+            applied = backend.info.applied
             chosen_by_operator = applied["pooling"] == Known(None)
             if _pools_wrongly(left if chosen_by_operator else inputs.served.differences):
                 raise UsageError(f"--upstream may not be using {wanted} pooling; start it with --pooling none")
             _log.warning("--upstream does not report its pooling; it must use %s pooling, or --pooling none", wanted)
-        if not engine.info.can_skip_normalization and (after or not normalizes):
+        if not backend.info.can_skip_normalization and (after or not normalizes):
             raise WrongResults(
                 "vectors", "--upstream normalizes them, but the source does not; start it with --pooling none"
             )
-        own = engine.layers_left_to_apply(after)
+        own = backend.layers_left_to_apply(after)
         embedder = Embedder(inputs=inputs, layers=own, normalizes=normalizes, family=family, template=template)
         _ = embedder.frames  # Reject an unsupported chat template now, at startup.
         return embedder
@@ -145,9 +149,9 @@ class _RerankerChoice:
         layout, answers, activation = self._layout(), self._scored or resolved.needed.answers or (), self._activation()
 
         def by_answers(inputs: InputEncoder) -> Reranker:
-            if inputs.served.engine.why_unsupported("/completion"):
+            if not inputs.served.backend.scores_answer_tokens:
                 return self._by_engine(layout, inputs)
-            return YesNoReranker(inputs=inputs, activation=activation, layout=layout, answers=answers)
+            return TokenIdReranker(inputs=inputs, activation=activation, layout=layout, head=AnswerTokens(*answers))
 
         can_generate = keys.CLASSIFIER not in tensors or keys.OUTPUT in tensors
         if len(answers) == 2 and can_generate and (self._is_upstream or not self._scored):
@@ -155,19 +159,16 @@ class _RerankerChoice:
         head = None if self._is_upstream else self._head()
         if head is None:
             return RetrieverSetup("rank", partial(self._by_engine, layout))
-        copy = None
-        if (
+        has_segment_ids = bool(
             isinstance(layout, PairLayout)
             and self._settings
             and self._settings.sends_token_type_ids
             and needs_segment_ids(resolved)
-        ):
-            layout, copy = PairLayout(second_segment=len(resolved.vocabulary)), segmented_copy(self._model)
-        reranker = partial(
-            LocalHeadReranker, activation=activation, layout=layout, pooling=head.pooling, head=head.layers
         )
+        layout = PairLayout(has_segment_ids=True) if has_segment_ids else layout
+        reranker = partial(TokenIdReranker, activation=activation, layout=layout, head=head)
         pooling = head.pooling if head.pooling in keys.POOLING_NAMES else "none"
-        return RetrieverSetup(pooling, lambda inputs: reranker(inputs=inputs), copy)
+        return RetrieverSetup(pooling, lambda inputs: reranker(inputs=inputs), has_segment_ids)
 
     def _layout(self) -> Layout:
         if self._settings and (template := _template(self._settings)):
@@ -180,7 +181,7 @@ class _RerankerChoice:
             return layers.score_activation(source)
         return layers.sigmoid if needed.answers else layers.identity
 
-    def _head(self) -> heads.RerankHead | None:
+    def _head(self) -> RerankHead | None:
         model, resolved, settings = self._model, self._resolved, self._settings
         if settings and self._scored:
             return heads.logit_head(model, resolved, settings, self._scored)
@@ -200,7 +201,7 @@ class _RerankerChoice:
         resolved, engine = self._resolved, inputs.served.engine
         route = engine.rerank_route(resolved)
         if unmet := self._unmet_requirement(layout, route):
-            advice = "--source needs the model's safetensors" if engine.launch else "leave out --upstream"
+            advice = "leave out --upstream" if engine.is_upstream else "--source needs the model's safetensors"
             raise WrongResults("scores", f"the engine's own rerank route may not {unmet}; {advice}")
         if route.errors and resolved.source_is_relative:
             cause = "this file needs its own source's head, and the source is only a relative of it; name that source"
@@ -236,7 +237,7 @@ def _refuse_wrong_scores(route: RerankRoute, engine: Engine) -> None:
         return
     if all(error.fixable for error in route.errors):
         advice = Advice(Command("fix"), " repairs the file")
-    elif not engine.launch:
+    elif engine.is_upstream:
         advice = Advice(
             "the fix needs --source and a copy of the model, which an upstream cannot load, so leave out --upstream"
         )

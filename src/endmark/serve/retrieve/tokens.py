@@ -16,7 +16,7 @@ _BYTES_PER_ID = 4
 
 
 async def tokenize(inputs: InputEncoder, request: Tokenize) -> Json:
-    contract, engine = inputs.served.contract, inputs.served.engine
+    contract = inputs.served.contract
     by_prompt = request.content is None and (request.prompt is not None or request.messages is not None)
     if by_prompt and request.messages:
         ids = await _chat(inputs, request)
@@ -33,12 +33,12 @@ async def tokenize(inputs: InputEncoder, request: Tokenize) -> Json:
         return {"count": len(ids), "max_model_len": inputs.limit, "tokens": ids, "token_strs": texts}
     if not request.with_pieces:
         return {"tokens": ids}
-    return {"tokens": await engine.token_pieces(ids)}
+    return {"tokens": await inputs.served.backend.token_pieces(ids)}
 
 
 async def detokenize(inputs: InputEncoder, request: Detokenize) -> Json:
     _check_ids(inputs, request.tokens, "tokens")
-    text = await inputs.served.engine.detokenize(request.tokens)
+    text = await inputs.served.backend.detokenize(request.tokens)
     # Both servers take the same request, and each has its own name for the result.
     return {"content": text, "prompt": text}
 

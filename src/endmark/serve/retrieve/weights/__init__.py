@@ -1,1 +1,1 @@
-"""Weights that the server applies itself, with numpy: dense layers, reranker heads and segment embeddings."""
+"""Weights that the server applies itself, with numpy: dense layers and reranker heads."""

@@ -1,10 +1,10 @@
 """A reranker's head: how its input is pooled, and the layers from that vector to the logit."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from endmark.backends.retrieval import Array, Layer, RerankHead
 from endmark.checks.model import ResolvedModel
 from endmark.errors import SourceError
 from endmark.formats.gguf import keys
@@ -13,15 +13,10 @@ from endmark.locate.loader import LocatedModel
 from endmark.locate.tensors import Safetensors
 from endmark.models.retrievers import HEADS, LOGIT_SCALES, HeadSettings
 from endmark.serve.retrieve.weights import layers
-from endmark.serve.retrieve.weights.layers import LAYER_NORM_EPSILON, Array, Layer, read_gguf_array
+from endmark.serve.retrieve.weights.layers import LAYER_NORM_EPSILON, read_gguf_array
 from endmark.text import excerpt
 
 _CLS = keys.POOLING_NAMES.index("cls")
-
-
-class RerankHead(NamedTuple):
-    pooling: str
-    layers: Sequence[Layer]
 
 
 def source_head(settings: Settings) -> RerankHead | None:

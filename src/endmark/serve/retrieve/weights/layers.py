@@ -3,27 +3,22 @@ weights.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from endmark.backends.retrieval import Array, Layer
 from endmark.errors import SourceError
 from endmark.formats.gguf.arrays import as_array
 from endmark.formats.hf.modules import Dense
 from endmark.formats.hf.source import Source
 from endmark.locate.loader import LocatedModel
-from endmark.locate.tensors import Safetensors, read_gguf_tensor
+from endmark.locate.tensors import Safetensors
 from endmark.text import excerpt
-
-Array: TypeAlias = NDArray[np.float32]
-Layer: TypeAlias = Callable[[Array], Array]
 
 
 def read_gguf_array(model: LocatedModel, name: str, rows: Sequence[int] | None = None) -> Array:
-    assert model.location is not None
-    return as_array(read_gguf_tensor(model.location, name, rows))
+    return as_array(model.read_tensor(name, rows))
 
 
 def identity(x: Array) -> Array:
@@ -33,11 +28,6 @@ def identity(x: Array) -> Array:
 def sigmoid(x: Array) -> Array:
     """This form neither overflows nor rounds a small probability to zero."""
     return np.asarray(np.exp(-np.logaddexp(0, -x)), dtype=x.dtype)
-
-
-def log_odds(yes: Array, no: Array) -> Array:
-    least = np.finfo(np.float32).tiny
-    return np.asarray(np.log(np.maximum(yes, least)) - np.log(np.maximum(no, least)), dtype=np.float32)
 
 
 def _gelu(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Emulates segment ids (token type ids) in an engine that does not accept them.
+"""Emulates segment ids (token type ids) in llama.cpp, which does not accept them.
 
 llama.cpp adds the embedding of segment 0 to every token. In a copy of the model whose vocabulary is doubled, row
 V + i is `E[i] + type[1] - type[0]`, so the id V + i is token i in segment 1.
@@ -14,6 +14,7 @@ import numpy as np
 from endmark.contract.vocabulary import TokenType
 from endmark.errors import ModelError, WriteError, reason
 from endmark.formats.gguf import keys
+from endmark.formats.gguf.arrays import as_array
 from endmark.formats.gguf.header import F32, TensorData
 from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.values import Value, ValueType, int32_array, uint32
@@ -21,10 +22,7 @@ from endmark.locate.loader import LocatedModel
 from endmark.repair.cache import cache_folder
 from endmark.repair.copy import staged
 from endmark.repair.gguf.tensors import write_with_tensors
-from endmark.serve.retrieve.weights.layers import read_gguf_array
 
-_TABLE = "token_embd.weight"
-_SCORES = "tokenizer.ggml.scores"
 _log = logging.getLogger("endmark")
 
 
@@ -41,9 +39,9 @@ def segmented_copy(model: LocatedModel) -> Path:
     if target.is_file():
         return target
     _log.info("building a copy with segment ids, once: %s", target)
-    table, segments = read_gguf_array(model, _TABLE), read_gguf_array(model, "token_types.weight")
+    table, segments = (as_array(model.read_tensor(name)) for name in (keys.EMBEDDINGS, keys.SEGMENT_EMBEDDINGS))
     doubled = np.concatenate([table, table + segments[1] - segments[0]]).astype("<f4")
-    tensors = {_TABLE: TensorData(doubled.shape[::-1], F32, doubled.tobytes())}
+    tensors = {keys.EMBEDDINGS: TensorData(doubled.shape[::-1], F32, doubled.tobytes())}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -63,8 +61,8 @@ def _doubled_vocabulary(model: LocatedModel) -> list[Patch]:
         keys.TOKENS: Value(ValueType.ARRAY, texts, ValueType.STRING),
         keys.TOKEN_TYPES: int32_array([*map(vocabulary.type, range(size)), *[TokenType.UNUSED] * size]),
     }
-    if scores := metadata.values.get(_SCORES):
-        values[_SCORES] = Value(ValueType.ARRAY, array("f", scores.data[:size]) * 2, ValueType.FLOAT32)
+    if scores := metadata.values.get(keys.SCORES):
+        values[keys.SCORES] = Value(ValueType.ARRAY, array("f", scores.data[:size]) * 2, ValueType.FLOAT32)
     if (size_key := f"{metadata.architecture}.vocab_size") in metadata.values:
         values[size_key] = uint32(2 * size)
     return [Patch(key, value, "") for key, value in values.items()]
