@@ -1,6 +1,7 @@
-"""endmark beside ggufdoctor and gguf-py, offline. The argument is the `bin` folder of an environment with those two."""
+"""endmark beside ggufdoctor, chatlint and gguf-py, offline. The argument is the `bin` folder that has them."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import endmark
 from endmark.formats.gguf.metadata import Patch
 from endmark.formats.gguf.values import int32_array, string, uint32
 from endmark.formats.gguf.writer import encode_header
-from support.headers import NORMAL, chatml
+from support.headers import CONTENT, NORMAL, chatml
 from support.real_models import llama_cpp_sources
 from support.sources import write_json
 from support.spoiling import Original, strings
@@ -36,6 +37,7 @@ def write(path, template=None, **values):
 def faults():
     tokens, types = list(QWEN["tokens"].data), list(QWEN["token_type"].data)
     tokens[END], types[START] = b"<|fertig|>", NORMAL
+    left_open = "{% if m.role != 'tool' %}<|im_end|>{% endif %}"
     unknown_end = {"tokens": strings(tokens), "template": chatml("<|fertig|>"), "eos_token_id": QWEN["eos_token_id"]}
     return {
         "The turn ends on a token that does not stop": unknown_end,
@@ -47,13 +49,17 @@ def faults():
         "The template does not parse": {"template": chatml() + "{% if %}"},
         "Llama 3's template": {"template": (TEMPLATES / "meta-llama-Llama-3.1-8B-Instruct.jinja").read_text()},
         "No generation prompt": {"template": chatml().partition("{% if add_generation_prompt")[0]},
+        "Tools and their calls are left out": {"template": chatml(body=CONTENT)},
+        "Content is printed as a Python repr": {"template": chatml().replace(CONTENT, "{{ m.content }}")},
+        "A tool result's turn is never closed": {"template": chatml(left_open)},
+        "The prompt changes with the date": {"template": chatml(lead="{{ strftime_now('%d %b %Y') }}")},
         "`//`, which older llama.cpp lacks": {"template": chatml(lead="{% set half = 4 // 2 %}")},
         "`{{ none }}`, which the two Jinjas print differently": {"template": chatml(lead="{{ none }}")},
     }
 
 
 def ours(path, source=None):
-    return {(f.rule, f.severity) for f in endmark.check(path, source=source).findings if f.severity != "note"}
+    return {(f.rule, f.severity) for f in endmark.check(path, source=source).findings}
 
 
 def doctors(path, tools, report):
@@ -63,17 +69,30 @@ def doctors(path, tools, report):
     return {(each["id"], each["severity"].lower()) for each in findings if each["severity"].lower() != "info"}
 
 
+def chatlints(template, tools, file):
+    """It reads a template alone, so it gets the GGUF's as a file."""
+    file.write_text(template, encoding="utf-8")
+    printed = subprocess.run([tools / "chatlint", "check", file, "--show", "1000"], capture_output=True, text=True)
+    return {(rule, severity) for severity, rule in re.findall(r"^ +\[(\w+)\] (.+)", printed.stdout, re.MULTILINE)}
+
+
 def verdict(findings):
-    if not findings:
-        return "no"
-    return "error" if any(severity == "error" for _, severity in findings) else "warning"
+    severities = {"warning" if severity == "warn" else severity for _, severity in findings}
+    return next((each for each in ("error", "warning", "note") if each in severities), "no")
 
 
 def repair(path, source, usual):
     """The first way that removes the worst that a check with the same evidence found."""
-    for way, evidence in ("`fix`", None), ("`fix --source`", source):
+    ways = {
+        "`fix`": {},
+        "`fix --source`": {"source": source},
+        "`fix --lenient`": {"lenient": True},
+        "`fix --template source`": {"source": source, "template": "source"},
+    }
+    for way, options in ways.items():
+        evidence = options.get("source")
         if found := ours(path, evidence) - usual:
-            output = endmark.fix(path, output=path.with_name("fixed.gguf"), force=True, source=evidence).output
+            output = endmark.fix(path, output=path.with_name("fixed.gguf"), force=True, **options).output
             left = ours(output or path, evidence)
             # After an error, a warning may remain for an engine that was not chosen.
             if verdict(left) != "error" and (verdict(found) == "error" or found.isdisjoint(left)):
@@ -87,22 +106,31 @@ def compare(folder, tools):
     source = write_source_of("qwen2", folder / "source")
     write_json(source / "tokenizer_config.json", {"eos_token": "<|im_end|>", "chat_template": chatml()})
     usual, usual_of_theirs = ours(healthy) | ours(healthy, source), doctors(healthy, tools, report)
-    print(f"In the healthy file: endmark {sorted(usual)}, ggufdoctor {sorted(usual_of_theirs)}\n")
-    print("| Fault | endmark finds | endmark repairs | ggufdoctor finds |\n|---|---|---|---|")
+    usual_lints = chatlints(chatml(), tools, jinja := folder / "template.jinja")
+    print("In the healthy file:", *map(sorted, (usual, usual_of_theirs, usual_lints)), sep="\n")
+    print("\n| Fault | endmark finds | endmark repairs | ggufdoctor finds | chatlint finds |\n|---|---|---|---|---|")
     for name, changes in faults().items():
         path = write(models / "faulty.gguf", **changes)
         found = verdict(ours(path) - usual)
         if found == "no" and (findings := ours(path, source) - usual):
             found = f"{verdict(findings)}, with `--source`"
         theirs = verdict(doctors(path, tools, report) - usual_of_theirs)
-        print(f"| {name} | {found} | {repair(path, source, usual)} | {theirs} |", flush=True)
+        template = changes.get("template")
+        lints = verdict(chatlints(template, tools, jinja) - usual_lints) if template else "out of its scope"
+        print(f"| {name} | {found} | {repair(path, source, usual)} | {theirs} | {lints} |", flush=True)
 
     paths = all_vocabularies()
     print(f"\nErrors in llama.cpp's {len(paths)} test vocabularies:")
     for tool, check in ("endmark", ours), ("ggufdoctor", lambda path: doctors(path, tools, report)):
         errors = [(path.stem, rule) for path in paths for rule, severity in check(path) if severity == "error"]
         print(f"- {tool}: {errors}", flush=True)
-    costs = side_by_side({"endmark": [ENDMARK, "check", healthy], "ggufdoctor": [tools / "ggufdoctor", healthy]}, 3)
+    jinja.write_text(chatml(), encoding="utf-8")
+    commands = {
+        "endmark": [ENDMARK, "check", healthy],
+        "ggufdoctor": [tools / "ggufdoctor", healthy],
+        "chatlint": [tools / "chatlint", "check", jinja],
+    }
+    costs = side_by_side(commands, 3)
     for tool, cost in (costs | {"gguf-dump": once([tools / "gguf-dump", healthy])}).items():
         print(f"{tool}: {cost.cpu:.2f} s of CPU, {cost.megabytes:.0f} MB")
 
