@@ -18,7 +18,8 @@ from endmark.backends.backend import Backend, EngineInfo
 from endmark.backends.client import Client, Json
 from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.hf_tokenizer import HfTokenizer
-from endmark.backends.retrieval import Array, ModelInput, in_groups, require_finite
+from endmark.backends.pacing import Pacing
+from endmark.backends.retrieval import Array, ModelInput, require_finite
 from endmark.backends.settings import LaunchConfig
 from endmark.checks.findings import Finding
 from endmark.checks.model import ResolvedModel
@@ -29,8 +30,7 @@ Biases = list[tuple[int | str, float | bool]]
 GenerationPath: TypeAlias = Literal["pass-through", "token-ids"]
 """Whether a request goes to the engine's own OpenAI route, or endmark drives generation from token ids."""
 Feature: TypeAlias = Literal["/completion", "/infill", "multimodal_data", "verify"]
-# Other clients get their turn between calls.
-_TOKENS_PER_CALL = 32768
+_CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +113,8 @@ class Engine(Backend):
         self.client = client
         self.launch = launch
         self.slot = Slots()
+        # The time that an upstream takes includes the network and its other clients, so it does not show its speed.
+        self._pacing = Pacing(follows_speed=not self.is_upstream)
 
     @abstractmethod
     async def inspect(self, resolved: ResolvedModel, model_entry: Json) -> EngineInfo:
@@ -131,8 +133,7 @@ class Engine(Backend):
         return self.launch is None
 
     async def vectors(self, inputs: Sequence[ModelInput], pooling: str) -> Array:
-        groups = in_groups(map(self._ids_to_send, inputs), len, _TOKENS_PER_CALL)
-        return np.concatenate([await self.own_vectors(group) for group in groups])
+        return np.concatenate(await self._pacing.in_calls(self.own_vectors, map(self._ids_to_send, inputs), len))
 
     def _ids_to_send(self, model_input: ModelInput) -> Sequence[int]:
         return model_input.ids
@@ -158,6 +159,14 @@ class Engine(Backend):
 
         `raw` asks for logits, which not every engine gives; see `rerank_route`.
         """
+        replies = await self._pacing.in_calls(
+            lambda group: self._rerank(query, group, raw),
+            documents,
+            lambda document: (len(query) + len(document)) // _CHARACTERS_PER_TOKEN + 1,
+        )
+        return np.concatenate([scores for scores, _ in replies]), sum(tokens for _, tokens in replies)
+
+    async def _rerank(self, query: str, documents: Sequence[str], raw: bool) -> tuple[Array, int]:
         body = {"model": self.info.model, "query": query, "documents": documents, "top_n": len(documents)}
         async with self.slot:
             reply = await self.client.call("/v1/rerank", body | (self.raw_score_fields if raw else {}))

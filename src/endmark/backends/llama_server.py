@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,16 +22,7 @@ from endmark.backends.engine import Biases, ChatNeeds, Engine, GenerationPath, R
 from endmark.backends.errors import EngineError, RequestError
 from endmark.backends.flags import server_flags
 from endmark.backends.hf_tokenizer import HfTokenizer
-from endmark.backends.retrieval import (
-    AnswerTokens,
-    Array,
-    ModelInput,
-    RerankHead,
-    in_groups,
-    log_odds,
-    pool,
-    require_finite,
-)
+from endmark.backends.retrieval import AnswerTokens, Array, ModelInput, RerankHead, log_odds, pool, require_finite
 from endmark.backends.settings import EngineOptions, LaunchConfig
 from endmark.backends.stream_assembly import STREAMED, assemble_reply
 from endmark.backends.wordpiece import wordpiece_tokenizer
@@ -172,14 +163,14 @@ class LlamaServer(Engine):
     async def vectors(self, inputs: Sequence[ModelInput], pooling: str) -> Array:
         if self.info.pools:
             return await super().vectors(inputs, pooling)
-        vectors = []
-        for group in in_groups(inputs, lambda each: len(each.ids), _VECTORS_PER_CALL):
-            for entry in sorted(
-                await self._embed("/embedding", {"input": list(map(self._ids_to_send, group))}),
-                key=lambda entry: entry["index"],
-            ):
-                rows = require_finite(np.array(entry["embedding"], dtype=np.float32))
-                vectors.append(pool(rows, pooling, group[entry["index"]].unpooled))
+        call = partial(self._pooled_here, pooling)
+        return np.concatenate(await self._pacing.in_calls(call, inputs, lambda each: len(each.ids), _VECTORS_PER_CALL))
+
+    async def _pooled_here(self, pooling: str, inputs: Sequence[ModelInput]) -> Array:
+        entries, vectors = await self._embed("/embedding", {"input": list(map(self._ids_to_send, inputs))}), []
+        for entry in sorted(entries, key=lambda entry: entry["index"]):
+            rows = require_finite(np.array(entry["embedding"], dtype=np.float32))
+            vectors.append(pool(rows, pooling, inputs[entry["index"]].unpooled))
         return np.stack(vectors)
 
     def _ids_to_send(self, model_input: ModelInput) -> Sequence[int]:
@@ -192,9 +183,13 @@ class LlamaServer(Engine):
     async def scores(self, inputs: Sequence[ModelInput], head: RerankHead | AnswerTokens) -> Array:
         if isinstance(head, RerankHead):
             return await super().scores(inputs, head)
+        call = partial(self._answer_scores, head)
+        return np.concatenate(await self._pacing.in_calls(call, inputs, lambda each: len(each.ids)))
+
+    async def _answer_scores(self, answers: AnswerTokens, inputs: Sequence[ModelInput]) -> Array:
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._probabilities(each.ids, head)) for each in inputs]
+                tasks = [group.create_task(self._probabilities(each.ids, answers)) for each in inputs]
         except* EngineError as failures:
             raise failures.exceptions[0] from None
         probabilities = np.array([task.result() for task in tasks])
