@@ -172,12 +172,13 @@ def test_ctrl_c_ends_the_drain_without_a_traceback(tmp_path):
         endmark_server(converted(MINILM), "-t", 1, engine="default", stderr=file) as server,
         ThreadPoolExecutor(1) as client,
     ):
-        client.submit(server.post, "/v1/embeddings", json={"input": [list(range(1000, 1500))] * 2048})
+        reply = client.submit(server.post, "/v1/embeddings", json={"input": [list(range(1000, 1500))] * 2048})
         wait_for(lambda: psutil.Process(server.process.pid).cpu_percent(0.5) > 20)
         server.process.terminate()
         wait_for(lambda: "Ctrl-C ends them" in log.read_text())
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
+        assert reply.result().status_code == 503 and "shutting down" in reply.result().json()["error"]["message"]
     assert "Traceback" not in log.read_text()
 
 

@@ -1,12 +1,6 @@
 """`endmark serve` in ONNX Runtime, against transformers and llama.cpp. Other files hold both backends to one result."""
 
-import json
-import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
-import psutil
 import pytest
 from sentence_transformers import CrossEncoder
 
@@ -16,7 +10,7 @@ from endmark.contract.pre_tokenization import TEXTS as HARD_TEXTS
 from endmark.locate.loader import load_one
 from support.command import assert_refused, checks
 from support.engines import llama_server
-from support.real_models import E5, MINILM, MULTILINGUAL, ROBERTA, XLM_R, converted, quantized, rewrite
+from support.real_models import MINILM, MULTILINGUAL, ROBERTA, XLM_R, converted, quantized, rewrite
 from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
 from support.tiny_models import tiny_decoder, tiny_modernbert, tiny_roberta
 from support.tokenizing import tokenize_files
@@ -98,26 +92,3 @@ def test_llama_servers_other_routes_say_that_they_are_missing():
         chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
         for path in "/tokenize", "/v1/chat/completions", "/v1/messages", "/apply-template":
             assert server.post(path, json=chat).status_code == 400
-
-
-def test_a_long_request_lets_others_through_and_ends_when_its_client_hangs_up():
-    """The long request would take several minutes."""
-    body = json.dumps({"input": [list(range(1000, 1500))] * 2048}).encode()
-    with serving(converted(E5, "f16"), engine="default") as server:
-        process, right = psutil.Process(server.process.pid), embed(server, PASSAGES[:4])
-
-        def is_busy():
-            return process.cpu_percent(0.5) > 5
-
-        with socket.create_connection(("127.0.0.1", server.base_url.port)) as long:
-            long.sendall(b"POST /v1/embeddings HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-            time.sleep(1)
-            with ThreadPoolExecutor(4) as clients:
-                vectors = np.concatenate(list(clients.map(lambda text: embed(server, text), PASSAGES[:4])))
-            assert np.allclose(vectors, right, atol=1e-5) and server.get("/health").status_code == 200
-            long.setblocking(False)
-            with pytest.raises(BlockingIOError):
-                long.recv(1)
-            assert is_busy()
-        assert not all(is_busy() for _ in range(20))
-        assert "Traceback" not in server.log()

@@ -1,6 +1,12 @@
 """What clients of llama-server, TEI, Cohere and vLLM send for vectors, scores and tokens, and what nobody should."""
 
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import psutil
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer
@@ -211,3 +217,46 @@ def test_the_field_aliases_of_rerank(reranker):
 )
 def test_a_huge_request_is_refused(embedder, reranker, path, body, cause):
     assert cause in refusal(reranker if "rerank" in path else embedder, path, **body())
+
+
+def test_a_number_among_texts_does_not_join_them(embedder):
+    for path in "/v1/embeddings", "/embed":
+        assert "input 2 is a number among texts" in refusal(embedder, path, input=["a", "b", 2024])
+    assert np.allclose(embed(embedder, [[101, "bees dance", 102]]), embed(embedder, "bees dance"), atol=1e-5)
+
+
+def test_a_refusal_names_the_entry_at_fault(embedder, reranker):
+    assert "input 1 is null" in refusal(embedder, "/v1/embeddings", input=["a", None])
+    assert "(at index 1)" in refusal(reranker, "/v1/rerank", query="a", documents=["b", None])
+    assert "not valid JSON at character 10" in embedder.post("/v1/embeddings", content='{"input": }').text
+    error = reranker.post("/v1/rerank", json={"query": "word " * 700, "documents": ["b"]}).json()["error"]
+    assert error["message"].startswith("document 0 with the query has 704 tokens") and error["param"] == "documents"
+
+
+def test_a_long_request_lets_others_through_and_ends_when_its_client_hangs_up(embedder):
+    """The long request would take several minutes."""
+    body = json.dumps({"input": [list(range(1000, 1500))] * 2048}).encode()
+    server, right = psutil.Process(embedder.process.pid), embed(embedder, SHORT)
+
+    def is_busy():
+        return any(process.cpu_percent(0.3) > 10 for process in (server, *server.children(recursive=True)))
+
+    with socket.create_connection(("127.0.0.1", embedder.base_url.port)) as long:
+        long.sendall(b"POST /v1/embeddings HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        time.sleep(1)
+        with ThreadPoolExecutor(4) as clients:
+            vectors = np.concatenate(list(clients.map(lambda text: embed(embedder, text), SHORT)))
+        assert cosines(vectors, right).min() > 0.99999 and embedder.get("/health").status_code == 200
+        long.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            long.recv(1)
+        assert is_busy()
+    assert not all(is_busy() for _ in range(20))
+    assert "Traceback" not in embedder.log()
+
+
+def test_the_log_states_the_length_limit_that_applies():
+    with serving(converted(E5, "f16"), engine="default") as server:
+        assert "an input may have 512 tokens; --source applies" in server.log()
+    with serving(converted(E5, "f16"), "--source", snapshot(E5), "-c", 64, engine="default") as server:
+        assert "length limit applies" not in server.log()

@@ -53,7 +53,11 @@ def chosen_backend(options: EngineOptions) -> type[LlamaServer] | None:
         if options.flags and not backend.takes_flags():
             raise UsageError("the embedded engine takes no flags on this system; put llama-server on PATH")
         return backend
-    lacking = {None: "no engine", "upstream": "no --upstream"}.get(options.backend, f"no {options.backend} engine")
+    if options.backend == "upstream":
+        raise UsageError("--backend upstream needs --upstream URL")
+    lacking = f"no {options.backend} engine" if options.backend else "no engine"
+    if other := next((name for name, backend in _STARTED.items() if backend.is_installed()), None):
+        raise UsageError(f"{lacking} is installed; pass --backend {other} to use the one that is")
     raise UsageError(f"{lacking}: pass --upstream URL, {HOW_TO_INSTALL}")
 
 

@@ -64,6 +64,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     # With nargs="*", argparse would settle on none as soon as it has seen the model.
     flags.required = False
+    parser.usage = "%(prog)s MODEL [options] [-- ENGINE-FLAGS]"
 
 
 def run(arguments: Namespace) -> int:

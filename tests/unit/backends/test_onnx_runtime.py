@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
+from endmark.backends.connect import chosen_backend
 from endmark.backends.embedded import Embedded
 from endmark.backends.errors import EngineError
 from endmark.backends.llama_server import LlamaServer
@@ -119,6 +120,14 @@ def test_without_llama_cpp_the_error_says_why_onnx_runtime_does_not_run(tmp_path
         monkeypatch.setattr(engine, "is_installed", lambda: False)
     with pytest.raises(UsageError, match=r"no engine: .* because its architecture is nomic-bert"):
         with_backend(write_bert(tmp_path / "m.gguf", arch="nomic-bert"), None, backend=None)
+
+
+def test_a_missing_backend_is_told_from_no_engine_at_all(monkeypatch):
+    monkeypatch.setattr(LlamaServer, "is_installed", lambda: False)
+    monkeypatch.setattr(Embedded, "is_installed", lambda: True)
+    for backend, advice in ("llama-server", "pass --backend embedded"), ("upstream", "needs --upstream URL"):
+        with pytest.raises(UsageError, match=advice):
+            chosen_backend(EngineOptions(backend=backend))
 
 
 def test_weights_that_are_not_finite_give_no_vector(tmp_path):

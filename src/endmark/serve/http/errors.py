@@ -43,8 +43,11 @@ def _as_engine_error(error: Exception) -> EngineError:
 def _validation_error(errors: Sequence[Mapping[str, Any]]) -> RequestError:
     # Of the validation errors for a union type, the most deeply nested one is the most likely to help.
     deepest = max(errors, key=lambda entry: (len(entry["loc"]), not entry["type"].endswith("_type")))
-    field = str(deepest["loc"][0]) if deepest["loc"] and deepest["type"] != "json_invalid" else None
-    said = deepest["msg"].removeprefix("Value error, ")
+    if deepest["type"] == "json_invalid":
+        return RequestError(f"the body is not valid JSON at character {deepest['loc'][0]}: {deepest['ctx']['error']}")
+    field = str(deepest["loc"][0]) if deepest["loc"] else None
+    said = deepest["msg"].removeprefix("Value error, ").replace(" after validation", "")
     if deepest["type"] == "missing" and len(deepest["loc"]) > 1:
         said = f"an entry lacks {deepest['loc'][-1]}"
-    return RequestError(f"{field or 'the body'}: {said}", field)
+    index = next((f" (at index {step})" for step in deepest["loc"] if isinstance(step, int)), "")
+    return RequestError(f"{field or 'the body'}: {said}{index}", field)

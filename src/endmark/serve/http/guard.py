@@ -76,7 +76,7 @@ class Guard:
             raise too_large()
         if len(self._held) >= self._access.max_requests:
             raise RequestError("too many requests are waiting; try again shortly", status=429)
-        place = object()
+        place, has_started = object(), False
         self._held[place] = 0
 
         def record_size(size: int) -> None:
@@ -85,6 +85,8 @@ class Guard:
                 raise RequestError("too many large requests are waiting; try again shortly", status=429)
 
         async def send_and_leave(message: Message) -> None:
+            nonlocal has_started
+            has_started = True
             # The client may send its next request as soon as the reply ends, before this call has returned.
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 self._held.pop(place, None)
@@ -99,6 +101,10 @@ class Guard:
                 others = [entry for entry in scope["headers"] if entry[0] != b"content-type"]
                 scope = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
             await self._until_disconnect(scope, body, receive, send_and_leave)
+        except asyncio.CancelledError:
+            if not has_started:
+                raise RequestError("the server is shutting down", status=503) from None
+            raise
         finally:
             self._held.pop(place, None)
 

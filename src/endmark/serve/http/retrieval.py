@@ -64,6 +64,8 @@ def _announce(session: Session) -> None:
 def _add_embedding_routes(app: FastAPI, session: Session, replies: _Replies, admission: Admission) -> None:
     async def reply(request: requests.Embedding, dialect: Literal["openai", "native", "tei"]) -> Response:
         embedder, budget = session.service_for(Embedder, "embed"), session.inputs.budget(request, request.task)
+        if dialect != "native":
+            request.refuse_numbers_among_texts()
         async with admission.turn(request.lengths):
             return replies.of(await embedder.reply(request, budget, dialect), budget)
 

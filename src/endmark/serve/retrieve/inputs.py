@@ -16,7 +16,7 @@ from endmark.formats.hf.input_template import RenderedTemplate
 from endmark.formats.hf.source import Source
 from endmark.serve.encoding import PromptEncoder, Tokenize
 from endmark.serve.retrieve.requests import TruncationOptions
-from endmark.serve.retrieve.truncation import TokenBudget, truncated_pair_lengths
+from endmark.serve.retrieve.truncation import TokenBudget, name_of, truncated_pair_lengths
 from endmark.serve.served_model import ServedModel
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -78,16 +78,16 @@ class InputEncoder:
         text = self._normalized(text)
         needed = budget.refused_above or budget.tokens
         window = max(_FIRST_WINDOW, needed * _CHARACTERS_PER_TOKEN)
-        last = max(_LAST_WINDOW, 4 * window)
+        last, what = max(_LAST_WINDOW, 4 * window), name_of(field, index)
         while window < len(text):
             part = text[-window:] if budget.truncates_left else text[:window]
             (ids,) = await self.encoder.untrusted([part], self._tokenize)
             if len(ids) > needed + _UNSURE_TOKENS:
                 if budget.refuses(len(ids)):
-                    raise budget.too_long(f"{field} {index} has about {len(ids) * len(text) // window} tokens", field)
+                    raise budget.too_long(f"{what} has about {len(ids) * len(text) // window} tokens", field)
                 return part
             if window == last:
-                raise RequestError(f"{field} {index} has {len(text)} characters, over the limit of {last}", field, 413)
+                raise RequestError(f"{what} has {len(text)} characters, over the limit of {last}", field, 413)
             window = min(4 * window, last)
         return text
 
@@ -129,7 +129,7 @@ class InputEncoder:
         query_ids, pairs = await anext(encoded), list[Pair]()
         async for whole in encoded:
             document = whole[: per_document or None]
-            budget.check(len(query_ids) + len(document) + added, added, "document", len(pairs))
+            budget.check(len(query_ids) + len(document) + added, added, "documents", len(pairs))
             first, second = truncated_pair_lengths(len(query_ids), len(document), budget.tokens - added)
             is_truncated = first + second < len(query_ids) + len(whole)
             pairs.append(Pair(budget.truncate(query_ids, first), budget.truncate(document, second), is_truncated))

@@ -99,7 +99,7 @@ class PromptLayout(Layout):
             raise RequestError(
                 f"the query and the prompt use up all {budget.tokens} tokens, leaving none for a document", "query"
             )
-        return budget.fit(ids, ids[: len(start)], end, "document", index)
+        return budget.fit(ids, ids[: len(start)], end, "documents", index)
 
 
 def around_the_document(prompt: str, query: str, document: str, instruction: str | None) -> tuple[str, str]:
@@ -140,5 +140,5 @@ class ChatTemplateLayout(Layout):
         joined = []
         for index in range(len(job.documents)):
             texts = {"system": job.instruction or "", "query": job.query, "document": await job.document(inputs, index)}
-            joined.append(ModelInput(await inputs.framed(frame, texts, job.budget, "document", index)))
+            joined.append(ModelInput(await inputs.framed(frame, texts, job.budget, "documents", index)))
         return joined

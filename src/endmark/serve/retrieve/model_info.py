@@ -16,13 +16,18 @@ def startup_notes(service: Embedder | Reranker) -> Iterator[str]:
     inputs, policy = service.inputs, service.inputs.served.policy
     if inputs.source:
         encoding = inputs.source.encoding
-        lengths = [f"{length} tokens for a {task}" for task, length in encoding.lengths.items()]
-        lengths += [f"{encoding.max_length} tokens for a text"] if encoding.max_length else []
+        lengths = [
+            f"{length} tokens for a {task}"
+            for task, length in {**encoding.lengths, "text": encoding.max_length}.items()
+            if length and length <= inputs.limit
+        ]
         if lengths:
             refusal = (
                 "" if policy.truncate else f"; without --truncate, an input of over {inputs.limit} tokens is refused"
             )
             yield f"the source's length limit applies: {listed(lengths)}{refusal}"
+    else:
+        yield f"an input may have {inputs.limit} tokens; --source applies the model's own limit, which may be lower"
     if isinstance(service, Embedder):
         for task, prompt in service.prompt_selector.by_task.items():
             if prompt:

@@ -4,6 +4,7 @@ aliases.
 Validation of a list stops at its first invalid item, so that a long one is cheap to reject.
 """
 
+import json
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache
@@ -137,7 +138,16 @@ class Embedding(TruncationOptions):
     def _few(cls, given: Any) -> Any:
         if _is_a_batch(given):
             check_batch(len(given), "input")
+            for index, item in enumerate(given):
+                if not isinstance(item, str | list | dict):
+                    raise RequestError(f"input {index} is {json.dumps(item)}, not a text or a list of ids", "input")
         return given
+
+    def refuse_numbers_among_texts(self) -> None:
+        """For an API in which a list of texts is a batch. A stray number would turn it into one input."""
+        if isinstance(self.input, list) and {int, str} <= set(kinds := list(map(type, self.input))):
+            cause = f"input {kinds.index(int)} is a number among texts"
+            raise RequestError(f"{cause}; send it as a string, or nest the list to join ids and texts", "input")
 
     @property
     def task(self) -> str | None:

@@ -63,7 +63,7 @@ class Reranker(ABC):
             limit = f"over the limit of {_MAX_REPEATED_CHARACTERS}"
             raise RequestError(f"the query, once for each document, makes {size} characters, {limit}", "query", 413)
         each = TokenBudget(min(most, budget.tokens), refused_above=None, truncates_left=False) if most else budget
-        documents = [await clip_text(text, each, "document", index) for index, text in enumerate(documents)]
+        documents = [await clip_text(text, each, "documents", index) for index, text in enumerate(documents)]
         return RerankJob(query=query, documents=documents, instruction=instruction, budget=budget, per_document=most)
 
     def _scaled(self, logits: Array, raw: bool | None) -> Array:

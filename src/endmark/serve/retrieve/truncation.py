@@ -26,13 +26,14 @@ class TokenBudget:
 
         `fixed` is the number of its tokens that must be kept.
         """
-        if self.refuses(length):
-            raise self.too_long(f"{field} {index} has {length} tokens", field)
         if length <= self.tokens:
             return
+        what = name_of(field, index) + (" with the query" if field == "documents" else "")
+        if self.refuses(length):
+            raise self.too_long(f"{what} has {length} tokens", field)
         if fixed > self.tokens:
             raise RequestError(
-                f"{field} {index} cannot be truncated to {self.tokens} tokens, "
+                f"{what} cannot be truncated to {self.tokens} tokens, "
                 f"because {fixed} special or template tokens must be kept",
                 field,
             )
@@ -48,6 +49,11 @@ class TokenBudget:
             return ids
         middle = ids[len(start) : len(ids) - len(end)]
         return [*start, *self.truncate(middle, self.tokens - len(start) - len(end)), *end]
+
+
+def name_of(field: str, index: int) -> str:
+    """Returns what a message calls one text of a request."""
+    return {"input": f"input {index}", "documents": f"document {index}"}.get(field, f"the {field}")
 
 
 def truncated_pair_lengths(first: int, second: int, budget: int) -> tuple[int, int]:
