@@ -234,8 +234,8 @@ def test_a_refusal_names_the_entry_at_fault(embedder, reranker):
 
 
 def test_a_long_request_lets_others_through_and_ends_when_its_client_hangs_up(embedder):
-    """The long request would take several minutes."""
-    body = json.dumps({"input": [list(range(1000, 1500))] * 2048}).encode()
+    """The inputs are short, because llama-server misses a disconnect only while its results come quickly."""
+    body = json.dumps({"input": [list(range(1000, 1100))] * 2048}).encode()
     server, right = psutil.Process(embedder.process.pid), embed(embedder, SHORT)
 
     def is_busy():

@@ -1,7 +1,7 @@
 """Splits a retrieval request into several calls to an engine.
 
-llama-server works through all of a call's inputs in order, even after a disconnect. So other clients get their turn,
-and a cancellation takes effect, only between calls.
+llama-server works through all of a call's inputs in order, and can miss a disconnect meanwhile. So other clients get
+their turn, and a cancellation is sure to take effect, only between calls.
 """
 
 import time
