@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import endmark
 from endmark.models import converter
 from support.bench import found, without_agent_notes
-from support.command import run, run_json
+from support.command import run, run_anew, run_json
 from support.engines import llama_cpp
 from support.headers import chatml
 from support.real_models import SMOL, SMOL_BASE, convert, editable_copy, llama_cpp_sources, snapshot
@@ -67,7 +67,7 @@ def test_a_lora_with_frozen_embeddings_fails_in_transformers_and_in_llama_cpp(tm
 def test_a_healthy_adapter_without_a_tokenizer_passes_and_shows_its_answers(tmp_path):
     get_peft_model(model_of(SMOL, layers=30), lora()).save_pretrained(tmp_path)
     assert without_agent_notes(endmark.check(tmp_path)) == ()
-    result = run("verify", tmp_path, "--max-tokens", 40)
+    result = run_anew("verify", tmp_path, "--max-tokens", 40)  # Importing transformers must print nothing.
     assert (result.returncode, "Paris" in result.stdout, result.stderr) == (0, True, "")
 
 

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -11,7 +12,9 @@ import sys
 import tempfile
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -24,12 +27,16 @@ _TIMEOUT_SECONDS = 600
 def run(*arguments, env=None, cwd=None, **options):
     """In a fork of this process where that proves the same, as starting Python costs many times what a command does.
 
-    A fork sees what the test has patched. Any of `subprocess.run`'s further options asks for a new process.
+    A fork sees what the test has patched, unless the tests have imported torch. Any of `subprocess.run`'s further
+    options asks for a new process.
     """
     words, env = list(map(str, arguments)), env or {}
-    if options or _needs_a_new_process(words, env):
-        return run_anew(*words, env=env, cwd=cwd, **options)
-    return _run_forked(words, env, cwd)
+    if not options and _can_fork(env) and "serve" not in words:
+        if "torch" in sys.modules:  # Its pools of native threads do not survive a fork.
+            return _with_idle_torch().submit(_run_elsewhere, words, os.environ | env, cwd or Path.cwd()).result()
+        if {"verify", "--verify"}.isdisjoint(words):
+            return _run_forked(words, env, cwd)
+    return run_anew(*words, env=env, cwd=cwd, **options)
 
 
 def run_anew(*arguments, env=None, **options):
@@ -68,11 +75,25 @@ def require_program(name):
         pytest.skip(f"needs {name}")
 
 
-def _needs_a_new_process(words, env):
-    may_start_an_engine = not {"serve", "verify", "--verify"}.isdisjoint(words)
-    configures_python = any(name.startswith("PYTHON") for name in env)
-    # Pools of native threads, such as torch's, do not survive a fork.
-    return sys.platform != "linux" or "torch" in sys.modules or may_start_an_engine or configures_python
+def _can_fork(env):
+    return sys.platform == "linux" and not any(name.startswith("PYTHON") for name in env)
+
+
+@cache
+def _with_idle_torch():
+    """A process to fork, which has spent the ten seconds that importing transformers takes, and has run nothing."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_transformers)
+
+
+def _import_transformers():
+    for module in "endmark.backends.reference_model", "sentence_transformers":
+        importlib.import_module(module)
+
+
+def _run_elsewhere(words, environment, cwd):
+    os.environ.clear()
+    os.environ.update(environment)
+    return _run_forked(words, {}, cwd)
 
 
 def _run_forked(words, env, cwd):
