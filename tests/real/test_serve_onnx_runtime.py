@@ -1,14 +1,18 @@
 """`endmark serve` in ONNX Runtime, against transformers and llama.cpp. Other files hold both backends to one result."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder
 
 from endmark.backends.gguf_tokenizer import gguf_tokenizer, token_bytes
+from endmark.backends.settings import EngineOptions
 from endmark.checks.resolve import resolve
 from endmark.contract.pre_tokenization import TEXTS as HARD_TEXTS
 from endmark.locate.loader import load_one
-from support.command import assert_refused, checks
+from endmark.proof.verify import verify
+from support.command import assert_refused
 from support.engines import llama_server
 from support.real_models import MINILM, MULTILINGUAL, ROBERTA, XLM_R, converted, quantized, rewrite
 from support.texts import PASSAGES, QUERIES, TEXTS, cosines, embed, rerank
@@ -80,9 +84,11 @@ def test_a_causal_bert_runs_in_llama_cpp(tmp_path):
 
 
 def test_verify_judges_a_file_in_llama_cpp_alone(monkeypatch):
+    """In this process, because a command in another would not see the patch."""
     monkeypatch.setattr("endmark.serve.starting._in_onnx_runtime", None)
-    found = checks("verify", converted(MINILM, "f16"))
-    assert ("llama.cpp" in found["loads"]["detail"], found["vectors"]["status"]) == (True, "pass")
+    model = load_one(converted(MINILM, "f16"), None, None, None)
+    found = {outcome.name: outcome for outcome in asyncio.run(verify(model, EngineOptions()))}
+    assert ("llama.cpp" in found["loads"].detail, found["vectors"].status) == (True, "pass")
 
 
 def test_llama_servers_other_routes_say_that_they_are_missing():
