@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from gguf.vocab import bytes_to_unicode
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers
 
 from endmark.backends.hf_tokenizer import HfTokenizer
 from endmark.backends.wordpiece import wordpiece_tokenizer
 from endmark.checks.model import ResolvedModel
-from endmark.contract.pre_tokenization import runnable
+from endmark.contract.pre_tokenization import BYTE_OF, runnable
 from endmark.contract.tokenizer import BYTE_LEVEL, SENTENCEPIECE, UNIGRAM, WORDPIECE
 from endmark.contract.tokenizer import Tokenizer as TokenizerBehaviour
 from endmark.contract.vocabulary import TokenType, Vocabulary
@@ -19,7 +18,6 @@ from endmark.engines.registry import DEFAULT
 _SPACE = "▁"
 # `tokenizers` lets Unigram match any token, so a special token gets a score that every other way beats.
 _NEVER_MATCHED = -1e6
-_BYTE_OF_CHARACTER = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 
 
 def gguf_tokenizer(resolved: ResolvedModel, parse_special: bool) -> HfTokenizer | None:
@@ -83,7 +81,7 @@ def token_bytes(resolved: ResolvedModel, tokens: Iterable[int]) -> list[bytes]:
         if kind != TokenType.NORMAL:
             return text.encode() if text in vocabulary.matched_whole else b""
         if is_byte_level:
-            return b"".join(_BYTE_OF_CHARACTER.get(character) or character.encode() for character in text)
+            return b"".join(bytes([BYTE_OF[each]]) if each in BYTE_OF else each.encode() for each in text)
         return text.replace(_SPACE, " ").encode()
 
     return list(map(cache(printed), tokens))

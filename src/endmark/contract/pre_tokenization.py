@@ -13,6 +13,11 @@ from endmark.contract.vocabulary import Vocabulary
 
 Pieces: TypeAlias = tuple[str, ...]
 
+# Byte-level BPE spells each byte as a visible character.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+
 # What nearly every prompt holds. The first to show a fault is the one that its finding quotes.
 EVERYDAY_TEXTS = (
     "it's (see)",

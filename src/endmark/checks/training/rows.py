@@ -6,14 +6,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate, compress, pairwise
 
+from endmark.contract.pre_tokenization import BYTE_OF
 from endmark.contract.vocabulary import TokenType, Vocabulary
 
 IGNORED_LABEL = -100
-
-# Byte-level BPE spells each byte as a visible character.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
-_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 
 
 class RowSource(Enum):
@@ -66,7 +62,7 @@ class Spellings(dict[int, bytes]):
         if text in vocabulary.matched_whole or token not in vocabulary:
             spelled = text.encode()
         elif self.is_byte_level:
-            spelled = bytes(map(_BYTE_OF.__getitem__, text)) if _BYTE_OF.keys() >= {*text} else text.encode()
+            spelled = bytes(map(BYTE_OF.__getitem__, text)) if BYTE_OF.keys() >= {*text} else text.encode()
         elif vocabulary.type(token) == TokenType.BYTE or text.startswith("<0x"):
             spelled = _as_byte(text)
         else:
